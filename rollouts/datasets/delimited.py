@@ -1,0 +1,87 @@
+"""CSV and its kin, as spreadsheets really save them."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from rollouts.datasets.table import Row, Table
+from rollouts.errors import Refusal
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 50
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+# A header is a short label. This tells a one-column file of prose from a title above a table.
+_LABEL = re.compile(r"[^.!?\n]{0,60}\.?\d*")
+
+Line = tuple[int, list[str]]
+
+csv.field_size_limit(2**30)
+
+
+def read_delimited(name: str, text: str) -> Table:
+    text = text.rstrip("\x1a")
+    if hint := _EXCEL_HINT.match(text):
+        delimiter, text = hint[1], text[hint.end() - 1 :]
+    else:
+        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(name, text, candidate))
+    lines = list(_lines(name, text, delimiter))
+    if not lines:
+        return Table(name, [])
+    start = _header_index(lines[:_SAMPLE_ROWS])
+    header = lines[start][1]
+    # Files joined end to end repeat their header.
+    body = [(number, cells) for number, cells in lines[start + 1 :] if cells != header]
+    return Table(name, [_row(f"{name}, line {number}", header, cells) for number, cells in body])
+
+
+def _lines(name: str, text: str, delimiter: str) -> Iterator[Line]:
+    """The rows that hold anything, each with the line that it starts on."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 1
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip().lstrip("\ufeff") for cell in cells]):
+                yield number, stripped
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise Refusal(f"{name}, line {number}: a quotation mark is unclosed or misplaced ({error})") from error
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _header_index(lines: list[Line]) -> int:
+    """The first row of labels as wide as most rows. What stands above it is a title or a note."""
+    usual = Counter(_filled(cells) for _, cells in lines[1:] or lines).most_common(1)[0][0]
+    for index, (_, cells) in enumerate(lines[:-1]):
+        # pandas leaves the header of its index column empty.
+        wide = _filled(cells) + (not cells[0] and _filled(cells) > 1) >= usual
+        if wide and all(_LABEL.fullmatch(cell) for cell in cells):
+            return index
+    return 0
+
+
+def _fit(name: str, text: str, delimiter: str) -> tuple[bool, int, int]:
+    """Ranks a delimiter: it should split the header, and give many rows of the header's width."""
+    lines: list[Line] = []
+    try:
+        lines.extend(islice(_lines(name, text, delimiter), _SAMPLE_ROWS))
+    except Refusal:
+        pass
+    if not lines:
+        return False, 0, 0
+    width = len(lines[_header_index(lines)][1])
+    return width > 1, sum(len(cells) == width for _, cells in lines), width
+
+
+def _row(place: str, header: list[str], cells: list[str]) -> Row:
+    if any(cells[len(header) :]):
+        raise Refusal(
+            f"{place}: {len(cells)} cells under {len(header)} headers; put quotes around text that holds "
+            "the separator"
+        )
+    return Row.of(place, ((label, cell) for label, cell in zip(header, cells, strict=False) if label))

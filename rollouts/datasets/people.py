@@ -1,0 +1,62 @@
+"""Invented people with one fact each. No model can know them, so only searching answers the questions."""
+
+import random
+from functools import cache
+from itertools import product
+
+from rollouts.datasets.table import Table
+
+HELD_OUT = 200
+_PEOPLE = 1200
+
+_GIVEN = """Ada Alan Alice Anna Arthur Ben Bruno Carl Clara Dana David Diana Edith Elena Emil Eric Eva Felix
+Frank Grace Hannah Harold Helen Henry Hugo Ida Irene Ivan Jack James Julia Karl Laura Leo Lily Lucy Marco
+Maria Martin Maya Nina Nora Oliver Oscar Paul Peter Rosa Ruth Sam Sara Simon Thomas Vera Victor Walter"""
+_FAMILY_STARTS = """Ash Bar Bell Black Brad Brook Cald Carr Cran Dal Dun East Fair Fen Gar Glen Green Hal Hart
+Holm Kirk Lang Lock Mar Mill Mor North Oak Pen Red Rich Ros Sand Stan Stone Thorn Wake West Whit Wood"""
+_FAMILY_ENDS = """berg bourne bridge brook burn bury by combe croft dale den field ford gate ham hill hurst
+land ley low man mere mont more ridge shaw son stead ton wall well wick win worth"""
+_CITIES = """Amsterdam Athens Baghdad Bangkok Barcelona Beijing Berlin Boston Brussels Budapest Cairo Chicago
+Copenhagen Dallas Delhi Denver Dublin Edinburgh Geneva Glasgow Hamburg Havana Houston Istanbul Lagos Lima
+Lisbon London Madrid Manila Melbourne Miami Milan Montreal Moscow Mumbai Munich Nairobi Naples Oslo Paris
+Prague Rome Seattle Seoul Stockholm Sydney Tokyo Toronto Vienna"""
+
+
+@cache
+def _people() -> list[tuple[str, str]]:
+    # random() is the one method whose sequence Python promises to keep between versions.
+    rng = random.Random(0)
+    families = sorted(
+        {start + end for start, end in product(_FAMILY_STARTS.split(), _FAMILY_ENDS.split())},
+    )
+    families.sort(key=lambda _: rng.random())
+
+    def pick(words: str) -> str:
+        return words.split()[int(rng.random() * len(words.split()))]
+
+    return [(f"{pick(_GIVEN)} {family}", pick(_CITIES)) for family in families[:_PEOPLE]]
+
+
+def _key(name: str) -> str:
+    return name.lower().replace(" ", "-")
+
+
+def _questions(name: str, people: list[tuple[str, str]]) -> Table:
+    rows = (
+        {"id": _key(who), "question": f"Where was {who} born?", "answers": [city], "supporting": [_key(who)]}
+        for who, city in people
+    )
+    return Table.of(name, rows)
+
+
+def training_questions() -> Table:
+    return _questions("people-train", _people()[HELD_OUT:])
+
+
+def held_out_questions() -> Table:
+    return _questions("people-eval", _people()[:HELD_OUT])
+
+
+def passages() -> Table:
+    rows = ({"id": _key(who), "text": f"{who} was born in {city}."} for who, city in _people())
+    return Table.of("people-passages", rows)

@@ -1,0 +1,183 @@
+"""Question answering with a BM25 search tool, after Zeng et al., arXiv 2505.11821."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import bm25s
+import numpy as np
+from pydantic import Field
+
+from rollouts.answers import ANSWER_TAG, right_answers
+from rollouts.datasets.table import Table
+from rollouts.environments import EnvironmentSettings
+from rollouts.episode import Episode, Message, Split, Task, ToolCall
+from rollouts.errors import FieldRefusal, Refusal, blame
+from rollouts.rewards import Grade
+from rollouts.rewards.exact_match import exact_match
+from rollouts.rewards.retrieval import support_in
+from rollouts.settings import DatasetName, OptionalDatasetName
+from rollouts.tools import Tool, ToolError
+
+INSTRUCTIONS = "Search for the facts, then give a short answer as <answer>text</answer>."
+NO_RESULTS = "(nothing found)"
+HELD_OUT_ONE_IN = 10
+
+# Chinese and Japanese have no spaces to split on, so each of their characters is a term.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_TERM = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
+
+
+class SearchSettings(EnvironmentSettings):
+    """Answer questions with a BM25 search over passages."""
+
+    questions: DatasetName = "people-train"
+    """Columns question and answers; optionally id, and supporting (ids or titles of passages)."""
+    eval_questions: OptionalDatasetName = ""
+    """Held-out questions, with the same columns. Without them, a tenth of the questions is held out."""
+    passages: DatasetName = "people-passages"
+    """Column text; optionally title and id."""
+    results: int = Field(1, ge=1, le=50)
+    """Passages that a search returns."""
+    passage_words: int = Field(120, ge=1, le=10_000)
+    """A longer passage is cut to this many words in a result."""
+    worked_example: bool = True
+    """Show one solved question first. Small models never find the format without it."""
+
+    def build(self, tables: Mapping[str, Table]) -> "SearchEnvironment":
+        with blame("passages"):
+            corpus = Corpus(tables["passages"], self.passage_words)
+        with blame("questions"):
+            questions = _read_tasks(tables["questions"], corpus)
+        if self.eval_questions:
+            with blame("eval_questions"):
+                held_out = _read_tasks(tables["eval_questions"], corpus)
+        else:
+            held_out = _hold_out(questions)
+        asked = {task.prompt.casefold() for task in held_out}
+        training = [task for task in questions if task.prompt.casefold() not in asked]
+        if not training:
+            raise FieldRefusal({"questions": "every question is held out, which leaves none to train on"})
+        return SearchEnvironment(self, corpus, {"train": training, "eval": held_out})
+
+
+class Corpus:
+    def __init__(self, table: Table, passage_words: int) -> None:
+        text = table.column("text", "passage", "contents", "content")
+        title, key = table.optional_column("title"), table.optional_column("id")
+        self._documents: list[str] = []
+        self._shown: list[str] = []
+        self._by_name: dict[str, str] = {}
+        for row in table.rows:
+            heading, body = row.optional_text(title), row.text(text)
+            self._documents.append(f"{heading} {body}")
+            # One line a passage, so that rewards can tell from a stored result which ones came back.
+            shown = " ".join([*(f"{heading}:".split() if heading else ()), *body.split()[:passage_words]])
+            self._shown.append(shown)
+            for name in (row.optional_text(key), heading):
+                self._by_name.setdefault(name, shown)
+
+    def passage(self, name: str) -> str | None:
+        return self._by_name.get(name)
+
+    def search(self, query: str, count: int) -> list[str]:
+        terms = [term for term in _terms(query) if term in self._index.vocab_dict]
+        if not terms:
+            return []
+        scores = self._index.get_scores(terms)
+        matching = np.flatnonzero(scores > 0)
+        best = matching[np.argsort(-scores[matching], kind="stable")[:count]]
+        return [self._shown[index] for index in best]
+
+    @cached_property
+    def _index(self) -> bm25s.BM25:
+        index = bm25s.BM25()
+        index.index([_terms(document) for document in self._documents], show_progress=False)
+        return index
+
+
+class SearchEnvironment:
+    final_tags: Sequence[str] = (ANSWER_TAG,)
+
+    def __init__(self, settings: SearchSettings, corpus: Corpus, tasks: Mapping[Split, list[Task]]) -> None:
+        self._settings = settings
+        self._corpus = corpus
+        self._tasks = tasks
+        self._tools = [Tool(self.search)]
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        return self._tasks[split]
+
+    def opening(self, task: Task) -> list[Message]:
+        example = _worked_example() if self._settings.worked_example else []
+        system = Message(role="system", content=INSTRUCTIONS)
+        return [system, *example, Message(role="user", content=task.prompt)]
+
+    def tools(self, task: Task) -> Sequence[Tool]:
+        return self._tools
+
+    def metrics(self, task: Task, episode: Episode) -> Mapping[str, Grade]:
+        hit = any(support_in(call, task) for call in episode.tool_calls)
+        return {"success": exact_match(task, episode), "retrieval_hit": Grade(float(hit))}
+
+    def search(self, query: str) -> str:
+        """Look up passages by keywords.
+
+        Args:
+            query: The words to look for.
+        """
+        if not query.strip():
+            raise ToolError("the query is empty")
+        # The query is never echoed: a guess placed in it would pass for a retrieved answer.
+        return "\n".join(self._corpus.search(query, self._settings.results)) or NO_RESULTS
+
+
+def _terms(text: str) -> list[str]:
+    return [term for term in _TERM.findall(text.casefold()) if term not in _STOP_WORDS]
+
+
+def _worked_example() -> list[Message]:
+    arguments = json.dumps({"query": "Odile Varnum"})
+    call = ToolCall(name="search", arguments=arguments, result="Odile Varnum was born in Turin.")
+    return [
+        Message(role="user", content="Where was Odile Varnum born?"),
+        Message(role="assistant", content="", tool_calls=[call]),
+        Message(role="assistant", content="<answer>Turin</answer>"),
+    ]
+
+
+def _read_tasks(table: Table, corpus: Corpus) -> list[Task]:
+    question = table.column("question")
+    answers = table.column("answers", "answer", "golden_answers")
+    key, supporting = table.optional_column("id"), table.optional_column("supporting")
+    tasks: dict[str, Task] = {}
+    for row in table.rows:
+        prompt = row.text(question)
+        task = Task(id=row.optional_text(key) or _digest(prompt), prompt=prompt)
+        task.grading["answers"] = list(row.texts(answers))
+        if names := row.optional_texts(supporting):
+            if missing := [name for name in names if corpus.passage(name) is None]:
+                raise Refusal(f"{row.place}: no passage has the id or title {missing[0]!r}")
+            task.grading["supporting"] = [corpus.passage(name) for name in names]
+        _add(tasks, task, row.place)
+    return list(tasks.values())
+
+
+def _add(tasks: dict[str, Task], task: Task, place: str) -> None:
+    """A question that stands twice is one task, which accepts the answers of both rows."""
+    first = tasks.setdefault(task.id, task)
+    if first.prompt != task.prompt:
+        raise Refusal(f"{place}: the id {task.id!r} already belongs to another question")
+    first.grading["answers"] = list(dict.fromkeys([*right_answers(first), *right_answers(task)]))
+
+
+def _hold_out(tasks: list[Task]) -> list[Task]:
+    """Chosen by hash, so that every seed and every order of the file holds out the same questions."""
+    return sorted(tasks, key=lambda task: _digest(task.prompt))[: max(1, len(tasks) // HELD_OUT_ONE_IN)]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

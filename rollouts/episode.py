@@ -1,0 +1,148 @@
+"""The records that travel from a trainer to the database: tasks, groups, episodes and their parts."""
+
+from enum import StrEnum
+from typing import Literal
+from uuid import UUID, uuid4
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+Split = Literal["train", "eval"]
+ScoreRole = Literal["reward", "metric", "audit"]
+ScoreStatus = Literal["ok", "failed", "not_applicable"]
+AdvantageOrigin = Literal["trained", "imported", "computed"]
+
+
+class Record(BaseModel):
+    # NaN has to survive JSON so that ingest can record it as a failure; by default it would become null.
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
+
+
+class StopReason(StrEnum):
+    COMPLETED = "completed"
+    TURN_LIMIT = "turn_limit"
+    TOKEN_LIMIT = "token_limit"
+    CONTEXT_LIMIT = "context_limit"
+    ERROR = "error"
+    """The environment broke. The policy did not cause it, so the episode gets no score."""
+    INTERRUPTED = "interrupted"
+    """The run ended while the episode was being played."""
+
+
+class Task(Record):
+    id: str
+    prompt: str
+    grading: dict[str, JsonValue] = {}
+    """What rewards need in order to grade an episode. The policy never sees it."""
+
+
+class ToolDefinition(Record):
+    name: str
+    description: str = ""
+    parameters: dict[str, JsonValue] = {}
+    """A JSON Schema object."""
+
+
+class ToolCall(Record):
+    name: str
+    """Empty when the call was too malformed to have one."""
+    arguments: str
+    """The text that the model wrote, which need not be valid JSON."""
+    result: str | None = None
+    error: bool = False
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result is not None and not self.error
+
+
+class Message(Record):
+    role: str
+    content: str
+    tool_calls: list[ToolCall] = []
+
+
+class Turn(Record):
+    index: int = Field(ge=0)
+    reasoning: str = ""
+    text: str = ""
+    tool_calls: list[ToolCall] = []
+    replies: list[Message] = []
+    """Messages other than tool results that came back, such as a user's."""
+    sampled: bool = True
+
+
+class Score(Record):
+    name: str
+    value: float | None
+    turn: int | None = None
+    """None for a score on the whole episode."""
+    role: ScoreRole = "reward"
+    status: ScoreStatus = "ok"
+    weight: float = 1.0
+    reason: str = ""
+    source: str = ""
+    version: int = 1
+
+
+class Advantage(Record):
+    turn: int
+    value: float
+    estimator: str
+    origin: AdvantageOrigin = "trained"
+
+
+class TokenSpan(Record):
+    """The tokens that the policy sampled in one turn: the only ones that are trained."""
+
+    turn: int
+    start: int
+    logprobs: list[float]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.logprobs)
+
+
+class Tokens(Record):
+    """An episode exactly as the model saw it."""
+
+    ids: list[int]
+    spans: list[TokenSpan] = []
+    pieces: list[str] = []
+    """The text of each id, for readers that have no tokenizer."""
+
+    @property
+    def sampled_positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, span.end)]
+
+
+class Episode(Record):
+    id: UUID = Field(default_factory=uuid4)
+    parent: UUID | None = None
+    messages: list[Message] = []
+    """The opening: all that came before the first turn."""
+    tools: list[ToolDefinition] = []
+    turns: list[Turn] = []
+    stop_reason: StopReason | None = None
+    """None while the episode is being played."""
+    scores: list[Score] = []
+    advantages: list[Advantage] = []
+    tokens: Tokens | None = None
+    metadata: dict[str, JsonValue] = {}
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for turn in self.turns for call in turn.tool_calls]
+
+
+class Group(Record):
+    id: UUID = Field(default_factory=uuid4)
+    task: Task
+    step: int | None = None
+    split: Split = "train"
+    policy_version: int | None = None
+    """How many steps the policy that sampled this group had been trained for."""
+    trained: bool | None = None
+    """None until that is decided."""
+    skip_reason: str = ""
+    episodes: list[Episode] = []

@@ -1,0 +1,55 @@
+"""Summarises a batch of scored groups as the numbers that a run's charts show."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from rollouts.credit import rewards_of
+from rollouts.episode import Episode, Group, StopReason
+from rollouts.play import Limits
+
+TURN_POSITIONS = 8
+"""Reward by turn position is kept for this many turns; a chart of more lines cannot be read."""
+
+
+def summarise(groups: Sequence[Group], limits: Limits) -> dict[str, float]:
+    """Means over the episodes that have each value, so an unscored episode lowers no mean."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        if group.split == "train":
+            values["no_signal"].append(not group.trained)
+        for episode in group.episodes:
+            for name, value in (*_behaviour(episode, limits), *_pay(episode)):
+                values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def _behaviour(episode: Episode, limits: Limits) -> Iterator[tuple[str, float]]:
+    calls = episode.tool_calls
+    yield "turns", len(episode.turns)
+    yield "tool_calls", len(calls)
+    yield "tool_errors", sum(call.error for call in calls)
+    yield "at_call_limit", len(calls) >= limits.max_calls
+    for reason in StopReason:
+        if reason is not StopReason.INTERRUPTED:
+            yield f"stop/{reason}", episode.stop_reason is reason
+    if episode.tokens is not None:
+        yield "sampled_tokens", len(episode.tokens.sampled_positions)
+        yield "total_tokens", len(episode.tokens.ids)
+
+
+def _pay(episode: Episode) -> Iterator[tuple[str, float]]:
+    components: dict[str, float] = defaultdict(float)
+    for score in episode.scores:
+        if score.role == "reward":
+            components[score.name] += score.weight * (score.value or 0.0)
+        elif score.role == "metric" and score.value is not None:
+            yield score.name, score.value
+    rewards = rewards_of(episode.scores, len(episode.turns))
+    yield "unscored", rewards is None
+    if rewards is None:
+        return
+    yield "reward", rewards.total
+    yield from ((f"reward/{name}", paid) for name, paid in components.items())
+    yield from ((f"turn_reward/{n}", paid) for n, paid in enumerate(rewards.turns[:TURN_POSITIONS], start=1))
+    yield "turn_reward/outcome", rewards.outcome

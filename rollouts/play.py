@@ -1,0 +1,72 @@
+"""Plays one episode, a turn at a time. Whoever samples the text decides how episodes are batched."""
+
+from pydantic import Field
+
+from rollouts.dialects import Dialect, Request, split_reasoning
+from rollouts.environments import Environment
+from rollouts.episode import Episode, Message, StopReason, Task, ToolCall, Turn
+from rollouts.settings import Settings
+from rollouts.tools import ToolError, ToolUnavailable
+
+
+class Limits(Settings):
+    max_turns: int = Field(4, ge=1, le=1000)
+    """Turns in an episode, the final answer included."""
+    max_calls: int = Field(3, ge=1, le=10_000)
+    """Tool calls in an episode. Further calls are answered with an error."""
+
+
+class Playthrough:
+    def __init__(self, task: Task, environment: Environment, dialect: Dialect, limits: Limits) -> None:
+        self._dialect = dialect
+        self._limits = limits
+        self._tools = {tool.definition.name: tool for tool in environment.tools(task)}
+        definitions = [tool.definition for tool in self._tools.values()]
+        opening = dialect.opening(environment.opening(task), definitions)
+        self.episode = Episode(messages=opening, tools=definitions)
+        self._stops = [*dialect.stop_strings(definitions), *(f"</{tag}>" for tag in environment.final_tags)]
+
+    @property
+    def over(self) -> bool:
+        return self.episode.stop_reason is not None
+
+    def ends_turn(self, output: str) -> bool:
+        """Whether sampling should stop here. A tag inside the reasoning is only thought about."""
+        _, action = split_reasoning(output)
+        return any(stop in action for stop in self._stops)
+
+    def take_turn(self, output: str, *, cut_off: bool = False) -> list[Message]:
+        """Act on the model's output, and return what it is shown next."""
+        reasoning, rest = split_reasoning(output)
+        action = self._dialect.parse(rest, self.episode.tools)
+        turn = Turn(index=len(self.episode.turns), reasoning=reasoning, text=action.text)
+        self.episode.turns.append(turn)
+        for request in action.requests:
+            turn.tool_calls.append(self._run(request))
+        if not action.requests:
+            self.stop(StopReason.TOKEN_LIMIT if cut_off else StopReason.COMPLETED)
+        elif len(self.episode.turns) >= self._limits.max_turns:
+            self.stop(StopReason.TURN_LIMIT)
+        return self._dialect.results(turn.tool_calls)
+
+    def stop(self, reason: StopReason) -> None:
+        self.episode.stop_reason = self.episode.stop_reason or reason
+
+    def _run(self, request: Request) -> ToolCall:
+        call = ToolCall(name=request.name, arguments=request.text)
+        try:
+            call.result = self._result(request)
+        except (ToolError, ToolUnavailable) as error:
+            call.result, call.error = f"Error: {error}", True
+            if isinstance(error, ToolUnavailable):
+                self.stop(StopReason.ERROR)
+        return call
+
+    def _result(self, request: Request) -> str:
+        if len(self.episode.tool_calls) >= self._limits.max_calls:
+            raise ToolError("no tool calls are left")
+        if request.problem:
+            raise ToolError(request.problem)
+        if request.name not in self._tools:
+            raise ToolError(f"there is no such tool; use {', '.join(self._tools)}")
+        return self._tools[request.name](request.arguments)

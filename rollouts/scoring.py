@@ -1,0 +1,49 @@
+"""Applies a run's rewards, and its environment's metrics, to a finished episode."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from rollouts.environments import Environment
+from rollouts.episode import Episode, Score, StopReason, Task
+from rollouts.rewards import Grade, Reward
+
+
+def score_episode(
+    task: Task, episode: Episode, environment: Environment, rewards: Mapping[str, Reward]
+) -> list[Score]:
+    scores = [score for name, reward in rewards.items() for score in _apply(name, reward, task, episode)]
+    if episode.stop_reason is StopReason.ERROR:
+        return scores
+    return scores + [
+        Score(name=name, value=grade.value, reason=grade.reason, role="metric", source="environment")
+        for name, grade in environment.metrics(task, episode).items()
+    ]
+
+
+def _apply(name: str, reward: Reward, task: Task, episode: Episode) -> list[Score]:
+    blank = Score(name=name, value=None, weight=reward.weight, source="rule", version=reward.version)
+    if episode.stop_reason is StopReason.ERROR:
+        return [blank.model_copy(update={"status": "failed", "reason": "the environment broke"})]
+    try:
+        grades = _checked(reward.grade(task, episode), len(episode.turns))
+    except Exception as error:
+        # A broken reward must neither end an overnight run nor pass for a zero.
+        return [blank.model_copy(update={"status": "failed", "reason": f"{type(error).__name__}: {error}"})]
+    if not grades:
+        return [blank.model_copy(update={"status": "not_applicable"})]
+    return [
+        blank.model_copy(update={"value": float(grade.value), "turn": grade.turn, "reason": grade.reason})
+        for grade in grades
+    ]
+
+
+def _checked(grades: Iterable[Grade], turn_count: int) -> list[Grade]:
+    by_turn: dict[int | None, Grade] = {}
+    for grade in grades:
+        if not math.isfinite(grade.value):
+            raise ValueError(f"the grade is {grade.value}")
+        if grade.turn is not None and not 0 <= grade.turn < turn_count:
+            raise ValueError(f"there is no turn at index {grade.turn}")
+        if by_turn.setdefault(grade.turn, grade) is not grade:
+            raise ValueError("two grades for the same turn")
+    return list(by_turn.values())

@@ -1,0 +1,109 @@
+"""What a trainer process is asked to do, and what it reports back, one JSON line each."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from rollouts.episode import Group, Record
+from trainer.config import RunConfig
+
+
+class Assignment(Record):
+    """A config with its names resolved into this machine's paths."""
+
+    config: RunConfig
+    output: Path
+    model_folder: Path | None = None
+    """None for a model on the hub."""
+    dataset_files: dict[str, Path] = {}
+    """By dataset name. A name that is not here is a built-in dataset."""
+    resume_from: Path | None = None
+
+
+class Started(Record):
+    type: Literal["started"] = "started"
+    system: dict[str, str]
+    """Device, dtype, tool-call dialect and library versions."""
+
+
+class Progress(Record):
+    type: Literal["progress"] = "progress"
+    activity: str
+    done: float
+    total: float
+    seconds_left: float | None = None
+
+
+class Log(Record):
+    type: Literal["log"] = "log"
+    text: str
+
+
+class TurnsPlayed(Record):
+    """Episodes in play, each with only its newest turn."""
+
+    type: Literal["turns"] = "turns"
+    groups: list[Group]
+
+
+class GroupsScored(Record):
+    """Whole episodes, with their scores, advantages and tokens."""
+
+    type: Literal["groups"] = "groups"
+    groups: list[Group]
+
+
+class StepDone(Record):
+    type: Literal["step"] = "step"
+    step: int
+    seconds: float
+    metrics: dict[str, float]
+
+
+class EvalDone(Record):
+    type: Literal["eval"] = "eval"
+    step: int
+    seconds: float
+    episodes: int
+    metrics: dict[str, float]
+
+
+class CheckpointSaved(Record):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+    path: Path
+
+
+class Finished(Record):
+    type: Literal["finished"] = "finished"
+    peak_memory_mb: float
+
+
+class Failed(Record):
+    type: Literal["failed"] = "failed"
+    cause: str
+    refused: bool = False
+    """True when the input was at fault."""
+
+
+Event = (
+    Started
+    | Progress
+    | Log
+    | TurnsPlayed
+    | GroupsScored
+    | StepDone
+    | EvalDone
+    | CheckpointSaved
+    | Finished
+    | Failed
+)
+Emit = Callable[[Event], None]
+
+_EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="type")])
+
+
+def parse_event(line: bytes) -> Event:
+    return _EVENTS.validate_json(line)

@@ -1,0 +1,47 @@
+"""Uses the token tree wherever it gives the same numbers as the model's own forward pass."""
+
+from typing import Any
+
+import torch
+
+from rollouts.episode import Tokens, TokenSpan
+from trainer.layouts import Layout
+from trainer.layouts.flat import FlatLayout
+from trainer.layouts.tree import TreeLayout
+
+_PROBES = ([5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 7, 20, 21, 22], [30, 31, 32, 33, 34])
+
+
+def choose_layout(model: Any, max_context: int) -> tuple[Layout, str]:
+    """The layout, and why it is not the tree if it is not."""
+    objection = _config_objection(model.config.get_text_config(), max_context) or _probe_objection(model)
+    return (FlatLayout(model) if objection else TreeLayout(model)), objection
+
+
+def _config_objection(config: Any, max_context: int) -> str:
+    """What a probe of a few tokens would not reveal."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if other := kinds - {"full_attention"}:
+        return f"it has {', '.join(sorted(other))} layers"
+    if not kinds and (getattr(config, "sliding_window", None) or max_context) < max_context:
+        return "it has sliding-window attention"
+    if "local" in getattr(config, "attention_layers", ()):
+        return "it has local attention layers"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its position encoding depends on the longest sequence in a batch"
+    if any(getattr(config, name, None) for name in ("final_logit_softcapping", "attn_logit_softcapping")):
+        return "it caps its logits"
+    return ""
+
+
+@torch.no_grad()
+def _probe_objection(model: Any) -> str:
+    probes = [Tokens(ids=ids, spans=[TokenSpan(turn=0, start=1, logprobs=[0.0] * (len(ids) - 1))]) for ids in _PROBES]
+    flat = torch.cat(FlatLayout(model).logprobs(probes, 1.0))
+    try:
+        tree = torch.cat(TreeLayout(model).logprobs(probes, 1.0))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        return f"it does not take a tree's mask ({error})"
+    gap = float((tree - flat).abs().mean())
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.15
+    return f"its logprobs differ by {gap:.2g} under a tree's mask" if gap > tolerance else ""

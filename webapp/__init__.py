@@ -1,0 +1,1 @@
+"""The Django project. It never imports torch."""
