@@ -1,6 +1,6 @@
 """How bad input is refused."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from pydantic import ValidationError
@@ -22,11 +22,15 @@ class FieldRefusal(Refusal):
 
     @classmethod
     def of(cls, error: ValidationError) -> "FieldRefusal":
+        return cls.of_items((item["loc"], item["type"], item["msg"]) for item in error.errors())
+
+    @classmethod
+    def of_items(cls, items: Iterable[tuple[Iterable[object], str, str]]) -> "FieldRefusal":
+        """From the location, type and message of each of pydantic's errors."""
         problems: dict[str, str] = {}
-        for item in error.errors():
-            field = ".".join(map(str, item["loc"]))
-            message = "unknown key" if item["type"] == "extra_forbidden" else item["msg"]
-            problems.setdefault(field, message.removeprefix("Value error, "))
+        for location, kind, message in items:
+            text = "unknown key" if kind == "extra_forbidden" else message.removeprefix("Value error, ")
+            problems.setdefault(".".join(map(str, location)), text)
         return cls(problems)
 
 

@@ -6,6 +6,7 @@ from rollouts.dialects import Dialect, Request, split_reasoning
 from rollouts.environments import Environment
 from rollouts.episode import Episode, Message, StopReason, Task, ToolCall, Turn
 from rollouts.settings import Settings
+from rollouts.text import well_formed
 from rollouts.tools import ToolError, ToolUnavailable
 
 
@@ -53,11 +54,11 @@ class Playthrough:
         self.episode.stop_reason = self.episode.stop_reason or reason
 
     def _run(self, request: Request) -> ToolCall:
-        call = ToolCall(name=request.name, arguments=request.text)
+        call = ToolCall(name=well_formed(request.name), arguments=well_formed(request.text))
         try:
-            call.result = self._result(request)
+            call.result = well_formed(self._result(request))
         except (ToolError, ToolUnavailable) as error:
-            call.result, call.error = f"Error: {error}", True
+            call.result, call.error = well_formed(f"Error: {error}"), True
             if isinstance(error, ToolUnavailable):
                 self.stop(StopReason.ERROR)
         return call

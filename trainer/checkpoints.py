@@ -14,7 +14,9 @@ FORMAT_VERSION = 1
 _OPTIMIZER = "optimizer.pt"
 
 
-def save_checkpoint(assignment: Assignment, step: int, policy: Policy, optimizer: torch.optim.Optimizer) -> Path:
+def save_checkpoint(
+    assignment: Assignment, step: int, policy: Policy, optimizer: torch.optim.Optimizer
+) -> Path:
     """Written under another name and then renamed, so a folder with a step's name is always whole."""
     folder = assignment.output / f"step-{step:06d}"
     partial = folder.with_suffix(".partial")
@@ -27,7 +29,11 @@ def save_checkpoint(assignment: Assignment, step: int, policy: Policy, optimizer
         policy.trained.save_pretrained(partial, **options)
         policy.tokenizer.save_pretrained(partial)
         torch.save(optimizer.state_dict(), partial / _OPTIMIZER)
-        manifest = {"version": FORMAT_VERSION, "step": step, "config": assignment.config.model_dump(mode="json")}
+        manifest = {
+            "version": FORMAT_VERSION,
+            "step": step,
+            "config": assignment.config.model_dump(mode="json"),
+        }
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         return partial.rename(folder)
     finally:

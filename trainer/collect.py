@@ -23,7 +23,9 @@ class Player:
         self.entropies: list[float] = []
         self._chat, self._context = chat, context
         self._rng = random.Random(seed)
-        self._tokens = play.episode.tokens = Tokens(ids=chat.opening(play.episode.messages, play.episode.tools))
+        self._tokens = play.episode.tokens = Tokens(
+            ids=chat.opening(play.episode.messages, play.episode.tools)
+        )
         if len(self._tokens.ids) >= context:
             play.stop(StopReason.CONTEXT_LIMIT)
 
@@ -61,7 +63,13 @@ class Player:
 
 class Collector:
     def __init__(
-        self, config: RunConfig, environment: Environment, chat: Chat, layout: Layout, context: int, emit: Emit
+        self,
+        config: RunConfig,
+        environment: Environment,
+        chat: Chat,
+        layout: Layout,
+        context: int,
+        emit: Emit,
     ) -> None:
         self._config, self._environment = config, environment
         self._chat, self._layout, self._context = chat, layout, context
@@ -75,7 +83,9 @@ class Collector:
             self._play(players[start : start + width], temperature)
         for player in players:
             episode = player.play.episode
-            episode.scores = score_episode(player.group.task, episode, self._environment, self._config.rewards)
+            episode.scores = score_episode(
+                player.group.task, episode, self._environment, self._config.rewards
+            )
             if episode.tokens:
                 episode.tokens.pieces = self._chat.pieces(episode.tokens.ids)
         return fmean([entropy for player in players for entropy in player.entropies] or [0.0])

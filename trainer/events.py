@@ -107,3 +107,27 @@ _EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="
 
 def parse_event(line: bytes) -> Event:
     return _EVENTS.validate_json(line)
+
+
+def log_line(event: Event) -> str | None:
+    """The event in a line for people, if it is worth one."""
+    match event:
+        case Log():
+            return event.text
+        case Started():
+            return "Started: " + ", ".join(f"{name} {value}" for name, value in event.system.items())
+        case StepDone() | EvalDone():
+            what = "Step" if isinstance(event, StepDone) else "Held-out evaluation at step"
+            shown = (
+                name for name in ("reward", "success", "retrieval_hit", "tool_calls") if name in event.metrics
+            )
+            figures = ", ".join(f"{name} {event.metrics[name]:.2f}" for name in shown)
+            return f"{what} {event.step}: {figures} ({event.seconds:.1f} s)"
+        case CheckpointSaved():
+            return f"Saved the checkpoint of step {event.step} to {event.path}"
+        case Finished():
+            return f"Finished. The trainer's peak memory was {event.peak_memory_mb:,.0f} MB."
+        case Failed():
+            return f"Failed: {event.cause}"
+        case _:
+            return None

@@ -31,7 +31,9 @@ def check_model(name: str, folder: Path | None) -> None:
 def _config_from_hub(name: str) -> Path:
     try:
         cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, "config.json"))
+        return Path(
+            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, "config.json")
+        )
     except HFValidationError as error:
         raise Refusal(f"unknown model {name!r}; a name on the hub looks like owner/model") from error
     except GatedRepoError as error:

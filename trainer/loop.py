@@ -60,7 +60,9 @@ class Training:
         folder = assignment.model_folder or download_model(config.model.name, emit)
         emit(Progress(activity="Loading the model", done=0, total=config.steps))
         self.policy = load_policy(config.model, folder, config.seed, assignment.resume_from)
-        self.optimizer = torch.optim.AdamW(self.policy.parameters, config.optimizer.learning_rate, weight_decay=0)
+        self.optimizer = torch.optim.AdamW(
+            self.policy.parameters, config.optimizer.learning_rate, weight_decay=0
+        )
         context = self.policy.context(config.sampling.max_context)
         self.layout, objection = choose_layout(self.policy.model, context)
         if objection:
@@ -77,7 +79,9 @@ class Training:
 
         tasks = tasks_for_step(self.environment.tasks("train"), step, sampling.tasks_per_step, config.seed)
         groups = [Group(task=task, step=step, policy_version=step - 1) for task in tasks]
-        entropy = self.collector.fill(groups, sampling.group_size, sampling.temperature, f"{config.seed}/{step}")
+        entropy = self.collector.fill(
+            groups, sampling.group_size, sampling.temperature, f"{config.seed}/{step}"
+        )
         for group in groups:
             assign_credit(group, config.credit)
         self.emit(GroupsScored(groups=groups))
@@ -92,7 +96,9 @@ class Training:
         """The same tasks, temperature and random draws every time, so only the policy differs."""
         config, began = self.config, time.monotonic()
         groups = [
-            Group(task=task, step=step, policy_version=step, split="eval", trained=False, skip_reason="held out")
+            Group(
+                task=task, step=step, policy_version=step, split="eval", trained=False, skip_reason="held out"
+            )
             for task in held_out_tasks(self.environment.tasks("eval"), config.eval.tasks)
         ]
         width = config.sampling.parallel_episodes

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollouts.errors import FieldRefusal
 from trainer.config import ModelSettings
+from trainer.onednn import use_onednn
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def load_policy(settings: ModelSettings, folder: Path, seed: int, checkpoint: Pa
     trained = _with_adapter(model, settings, seed, checkpoint) if settings.lora_rank else model
     # Always in eval mode: dropout would make the trained logprobs differ from the sampled ones.
     trained.to(device).eval()
+    use_onednn(model)
     return Policy(model, trained, AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
 
 

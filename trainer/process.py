@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from rollouts.errors import Refusal
 from trainer.events import Assignment, Event, Failed, Finished, Log, parse_event
 
 _BACKLOG = 256
@@ -19,9 +18,8 @@ _BACKLOG = 256
 _LONGEST_LOG_LINE = 10_000
 
 
-def require_training_libraries() -> None:
-    if missing := [name for name in ("torch", "transformers", "peft") if not importlib.util.find_spec(name)]:
-        raise Refusal(f"training needs {', '.join(missing)}: install Turnlens with its `train` extra")
+def missing_training_libraries() -> list[str]:
+    return [name for name in ("torch", "transformers", "peft") if not importlib.util.find_spec(name)]
 
 
 class TrainerProcess:

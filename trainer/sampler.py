@@ -49,7 +49,9 @@ def sample(decoder: Decoder, prompts: Mapping[int, Prompt], temperature: float) 
     return completions
 
 
-def _choose(logits: Tensor, draws: list[float], temperature: float) -> tuple[list[int], list[float], list[float]]:
+def _choose(
+    logits: Tensor, draws: list[float], temperature: float
+) -> tuple[list[int], list[float], list[float]]:
     """A token for each row, its logprob at this temperature, and the row's entropy."""
     logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
     probabilities = logprobs.exp()

@@ -47,7 +47,9 @@ def _lines(name: str, text: str, delimiter: str) -> Iterator[Line]:
                 yield number, stripped
             number = reader.line_num + 1
     except csv.Error as error:
-        raise Refusal(f"{name}, line {number}: a quotation mark is unclosed or misplaced ({error})") from error
+        raise Refusal(
+            f"{name}, line {number}: a quotation mark is unclosed or misplaced ({error})"
+        ) from error
 
 
 def _filled(cells: list[str]) -> int:

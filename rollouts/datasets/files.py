@@ -42,7 +42,9 @@ def read_table(name: str, data: bytes) -> Table:
         raise Refusal(f"{name} is a workbook or a zip archive; save it as CSV or JSONL")
     if data.startswith(b"version https://git-lfs"):
         raise Refusal(f"{name} is a Git LFS pointer, not the data; run `git lfs pull` first")
-    table = _read_parquet(name, data) if data.startswith(b"PAR1") else _read_text(name, _decode(name, data))
+    table = (
+        _read_parquet(name, data) if data.startswith(b"PAR1") else _read_text(name, decode_text(name, data))
+    )
     if not table.rows:
         raise Refusal(f"{name} has no rows")
     return table
@@ -58,6 +60,11 @@ def _gunzip(name: str, data: bytes) -> bytes:
         return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise Refusal(f"{name} is a damaged gzip file: {error}") from error
+
+
+def decode_text(name: str, data: bytes) -> str:
+    """A text file as editors really save it, with plain line ends and no byte order mark."""
+    return _decode(name, data).replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
 
 
 def _decode(name: str, data: bytes) -> str:
@@ -88,7 +95,6 @@ def _as_windows_1252(data: bytes) -> str | None:
 
 
 def _read_text(name: str, text: str) -> Table:
-    text = text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff")
     if re.match(r"\s*(\{|\[\s*[{\]\[\"])", text):
         return _read_json(name, text)
     return read_delimited(name, text)
@@ -119,7 +125,9 @@ def _records_in(value: Any) -> list[Any] | None:
     """The rows of a JSON document: an array, or the one array of objects under a key such as `data`."""
     if isinstance(value, list):
         return value
-    arrays = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    arrays = [
+        item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
+    ]
     return arrays[0] if len(arrays) == 1 else None
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from rollouts.errors import Refusal
+from rollouts.text import well_formed
 
 _QUOTED_LIST = re.compile(r"""\[\s*(["'].*["']\s*,?\s*)?\]""", re.DOTALL)
 
@@ -75,8 +76,7 @@ class Row:
             raise Refusal(f"{self.place}: {column} must be text, not {type(value).__name__}")
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        # Half of a surrogate pair is legal in JSON, but no tokenizer takes it.
-        return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()
+        return well_formed(str(value)).strip()
 
 
 @dataclass(frozen=True)

@@ -140,11 +140,16 @@ def _terms(text: str) -> list[str]:
 
 
 def _worked_example() -> list[Message]:
-    arguments = json.dumps({"query": "Odile Varnum"})
-    call = ToolCall(name="search", arguments=arguments, result="Odile Varnum was born in Turin.")
+    """Its first search misses. After an example with one call, a small model never tries a second."""
+
+    def searching(query: str, result: str) -> Message:
+        call = ToolCall(name="search", arguments=json.dumps({"query": query}), result=result)
+        return Message(role="assistant", content="", tool_calls=[call])
+
     return [
         Message(role="user", content="Where was Odile Varnum born?"),
-        Message(role="assistant", content="", tool_calls=[call]),
+        searching("Odile", "Odile Prask was born in Kyoto."),
+        searching("Odile Varnum", "Odile Varnum was born in Turin."),
         Message(role="assistant", content="<answer>Turin</answer>"),
     ]
 

@@ -36,7 +36,10 @@ def _config_objection(config: Any, max_context: int) -> str:
 
 @torch.no_grad()
 def _probe_objection(model: Any) -> str:
-    probes = [Tokens(ids=ids, spans=[TokenSpan(turn=0, start=1, logprobs=[0.0] * (len(ids) - 1))]) for ids in _PROBES]
+    probes = [
+        Tokens(ids=ids, spans=[TokenSpan(turn=0, start=1, logprobs=[0.0] * (len(ids) - 1))])
+        for ids in _PROBES
+    ]
     flat = torch.cat(FlatLayout(model).logprobs(probes, 1.0))
     try:
         tree = torch.cat(TreeLayout(model).logprobs(probes, 1.0))

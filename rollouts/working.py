@@ -1,0 +1,114 @@
+"""The arithmetic from a group's rewards to its advantages, written out with the real numbers."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rollouts.credit import (
+    STD_FLOOR,
+    CreditSettings,
+    Estimator,
+    Rewards,
+    rewards_to_go,
+    standardised,
+    turn_baselines,
+)
+
+RULES: dict[Estimator, str] = {
+    "turn": "A turn's advantage is its return G (its own reward, the later ones and the outcome, discounted by "
+    "gamma) minus the mean G of the other episodes that reached that turn, or their mean outcome if none did.",
+    "mt_grpo": "Each turn's reward and the outcome are z-scored within the group, a turn not taken counting as 0. "
+    "A turn's advantage is its own z-score plus the later ones, discounted by alpha.",
+    "merged": "Every turn's advantage is the z-score of the episode's total reward within the group.",
+    "outcome": "Every turn's advantage is the z-score of the episode's outcome within the group.",
+}
+_LONGEST_SUM = 6
+
+
+@dataclass(frozen=True)
+class Working:
+    """For one turn of one episode."""
+
+    measure: str
+    """How the quantity that is compared comes about."""
+    comparison: str
+    """How that becomes the advantage."""
+
+
+def show_working(group: Sequence[Rewards], settings: CreditSettings, turns: int) -> list[list[Working]]:
+    """For the first `turns` turns of each episode, in a group of at least two scored ones."""
+    work = _BY_ESTIMATOR[settings.estimator](group, settings)
+    return [[work(own, turn) for turn in range(min(turns, len(one.turns)))] for own, one in enumerate(group)]
+
+
+Writer = Callable[[int, int], Working]
+
+
+def _turn(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
+    baselines = turn_baselines(group, settings.gamma)
+    returns = [rewards_to_go(rewards, settings.gamma) for rewards in group]
+
+    def work(own: int, turn: int) -> Working:
+        reached = sum(turn < len(other.turns) for other in group) - 1
+        source = f"mean G of {reached} other{'s' * (reached > 1)}" if reached else "the others' mean outcome"
+        value = _write(returns[own][turn])
+        return Working(
+            f"G = {_discounted(group[own], turn, settings.gamma)} = {value}",
+            f"{value} − {_write(baselines[own][turn])} ({source})",
+        )
+
+    return work
+
+
+def _mt_grpo(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
+    scores = standardised(group)
+
+    def work(own: int, turn: int) -> Working:
+        column = [rewards.turns[turn] if turn < len(rewards.turns) else 0.0 for rewards in group]
+        measure = f"z(r) = {_z(column, own)} = {_write(scores[own].turns[turn])}"
+        outcome = f"z(R) = {_z([rewards.outcome for rewards in group], own)} = {_write(scores[own].outcome)}"
+        return Working(f"{measure}\n{outcome}", _discounted(scores[own], turn, settings.alpha))
+
+    return work
+
+
+def _merged(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
+    totals = [rewards.total for rewards in group]
+    return lambda own, _: Working(
+        f"total = {_discounted(group[own], 0, 1)} = {_write(totals[own])}", _z(totals, own)
+    )
+
+
+def _outcome(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
+    outcomes = [rewards.outcome for rewards in group]
+    return lambda own, _: Working(f"R = {_write(outcomes[own])}", _z(outcomes, own))
+
+
+_BY_ESTIMATOR: dict[Estimator, Callable[[Sequence[Rewards], CreditSettings], Writer]] = {
+    "turn": _turn,
+    "mt_grpo": _mt_grpo,
+    "merged": _merged,
+    "outcome": _outcome,
+}
+
+
+def _z(values: Sequence[float], own: int) -> str:
+    mean, deviation = statistics.fmean(values), statistics.stdev(values)
+    return f"({_write(values[own])} − {_write(mean)}) / ({_write(deviation)} + {STD_FLOOR})"
+
+
+def _discounted(rewards: Rewards, turn: int, discount: float) -> str:
+    later = rewards.turns[turn:]
+    terms = [*enumerate(later), (len(later) - 1, rewards.outcome)]
+    written = [
+        _write(value) if discount == 1 or not power else f"{discount**power:.4g}×{_write(value)}"
+        for power, value in terms
+    ]
+    return " + ".join(
+        written if len(written) <= _LONGEST_SUM else [*written[: _LONGEST_SUM - 2], "…", written[-1]]
+    )
+
+
+def _write(value: float) -> str:
+    text = f"{round(value, 9) + 0.0:.4g}".replace("-", "−")
+    return f"({text})" if text.startswith("−") else text

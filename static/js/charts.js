@@ -1,0 +1,135 @@
+// Draws the charts that the server describes in #chart-data. They share one cursor.
+
+const HEIGHT = 168;
+const board = document.querySelector(".charts");
+const slider = document.getElementById("smoothing");
+const plots = new Map();
+let data;
+
+/** A canvas cannot use CSS variables, so they are resolved through an element. */
+function colour(name) {
+  board.style.color = `var(--${name})`;
+  const resolved = getComputedStyle(board).color;
+  board.style.color = "";
+  return resolved;
+}
+
+function format(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-3 || size >= 1e7)) return value.toExponential(1);
+  return value.toLocaleString("en", { maximumSignificantDigits: size < 1000 ? 3 : 7 });
+}
+
+/** An exponential moving average, corrected so that it does not start from zero. */
+function smoothed(values, weight) {
+  let sum = 0;
+  let total = 0;
+  return values.map((value) => {
+    if (value == null) return value;
+    sum = weight * sum + value;
+    total = weight * total + 1;
+    return sum / total;
+  });
+}
+
+function columns(chart) {
+  if (!chart.series.length) return [[]];
+  const table = ({ axis, values, sparse }) => [data.axes[axis], sparse ? values : smoothed(values, +slider.value)];
+  return uPlot.join(chart.series.map(table));
+}
+
+function drawMarks(plot) {
+  const { ctx, bbox } = plot;
+  const size = 4 * devicePixelRatio;
+  const bottom = bbox.top + bbox.height;
+  ctx.save();
+  ctx.fillStyle = ctx.strokeStyle = plot.axes[0].stroke();
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([size / 2, size / 2]);
+  for (const { step, kind, text } of data.marks) {
+    const x = plot.valToPos(step, "x", true);
+    if (kind === "checkpoint") {
+      ctx.fill(new Path2D(`M${x} ${bottom - size * 1.5}l${size} ${size * 1.5}h${-2 * size}z`));
+    } else {
+      ctx.stroke(new Path2D(`M${x} ${bbox.top}V${bottom}`));
+      ctx.textAlign = "left";
+      ctx.fillText(text, x + size, bbox.top + 2 * size);
+    }
+  }
+  ctx.restore();
+}
+
+function listEpisodes(plot) {
+  const { left, width } = plot.select;
+  // Charts that only follow the shared cursor get the selection too.
+  if (width < 4 || !plot.cursor.event) return;
+  const [from, to] = [left, left + width].map((position) => Math.max(Math.round(plot.posToVal(position, "x")), 0));
+  location.href = `${board.dataset.episodes}?step_from=${from}&step_to=${to}`;
+}
+
+function seriesOptions({ label, sparse }, index) {
+  const stroke = colour(`series-${index % 9}`);
+  // Away from the cursor, the legend shows the latest value.
+  const value = (plot, at, series, row) => format(row == null ? plot.data[series].findLast((one) => one != null) : at);
+  const few = (plot, series) => plot.data[series].filter((one) => one != null).length < (sparse ? 60 : 2);
+  return { label, stroke, value, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };
+}
+
+function makePlot(chart, figure) {
+  const grid = { stroke: colour("line"), width: 1 };
+  const axis = { stroke: colour("muted"), grid, ticks: { show: false }, font: "11px system-ui, sans-serif" };
+  const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]);
+  const options = {
+    width: figure.clientWidth - 16,
+    height: HEIGHT,
+    padding: [8, 14, 0, 0],
+    scales: {
+      x: { time: false, range: () => [0, Math.max(data.last, 1)] },
+      y: { range: (_, low, high) => (chart.share || low == null ? [0, 1] : uPlot.rangeNum(Math.min(low, 0), high || 0.1 * !low, 0.1, true)) },
+    },
+    axes: [{ ...axis, size: 24, incrs: wholeSteps }, { ...axis, size: 46, space: 26, values: (_, ticks) => ticks.map(format) }],
+    series: [{ label: "step", value: (plot, step) => format(step ?? plot.data[0].at(-1)) }, ...chart.series.map(seriesOptions)],
+    legend: { markers: { width: 0, fill: (plot, series) => plot.series[series].stroke() } },
+    cursor: { y: false, sync: { key: "steps" }, drag: { x: Boolean(board.dataset.episodes), setScale: false } },
+    hooks: { draw: [drawMarks], setSelect: [listEpisodes] },
+  };
+  return new uPlot(options, columns(chart), figure);
+}
+
+function makeFigure(title) {
+  const figure = Object.assign(document.createElement("figure"), { className: "chart" });
+  figure.append(Object.assign(document.createElement("figcaption"), { textContent: title }));
+  return board.appendChild(figure);
+}
+
+function draw({ anew = false } = {}) {
+  data = JSON.parse(document.getElementById("chart-data").textContent);
+  // A chart that appears later goes last, so that the others stay where they are.
+  for (const { title } of data.charts) if (!plots.has(title)) plots.set(title, { figure: makeFigure(title) });
+  for (const chart of data.charts) {
+    const drawn = plots.get(chart.title);
+    const labels = JSON.stringify(chart.series.map(({ label }) => label));
+    if (drawn.labels === labels && !anew) {
+      drawn.plot.setData(columns(chart));
+    } else {
+      drawn.plot?.destroy();
+      Object.assign(drawn, { labels, plot: makePlot(chart, drawn.figure) });
+    }
+  }
+  document.getElementById("thinning").textContent =
+    data.block > 1 ? `Each ${data.block} steps are drawn as their lowest and highest value.` : "";
+}
+
+slider.value = localStorage.smoothing ?? 0;
+slider.addEventListener("input", () => {
+  localStorage.smoothing = slider.value;
+  draw();
+});
+document.getElementById("run-charts").addEventListener("live:updated", () => draw());
+document.addEventListener("themechange", () => draw({ anew: true }));
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw({ anew: true }));
+addEventListener("resize", () => {
+  for (const { plot, figure } of plots.values()) plot.setSize({ width: figure.clientWidth - 16, height: HEIGHT });
+});
+draw();

@@ -1,0 +1,122 @@
+// An episode's page: later turns on demand, links to turns and spans, search matches, and flags.
+import { isCommand } from "./keys.js";
+import { parseAnchor, rangeIn, rangeOfSpan, selectedAnchor } from "./spans.js";
+import { toast } from "./toast.js";
+
+const MOST_MATCHES = 200;
+const turns = document.getElementById("turns");
+const query = new URLSearchParams(location.search);
+const loading = new WeakMap();
+
+function load(placeholder) {
+  if (!loading.has(placeholder)) {
+    const { id } = placeholder;
+    const url = `${turns.dataset.source}${placeholder.dataset.turn}?view=${encodeURIComponent(query.get("view") ?? "")}`;
+    let focused;
+    placeholder.addEventListener("htmx:beforeSwap", () => (focused = document.activeElement === placeholder));
+    const request = htmx.ajax("get", url, { source: placeholder, target: placeholder, swap: "outerHTML" });
+    loading.set(placeholder, request.then(
+      () => focused && document.getElementById(id).focus({ preventScroll: true }),
+      () => loading.delete(placeholder),
+    ));
+  }
+  return loading.get(placeholder);
+}
+
+const nearing = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => load(entry.target)),
+  { rootMargin: "800px" },
+);
+
+function watchPlaceholders() {
+  for (const placeholder of document.querySelectorAll(".turn.pending")) {
+    nearing.unobserve(placeholder);
+    nearing.observe(placeholder);
+  }
+}
+
+function unfold(field) {
+  const button = field.parentElement.querySelector(".unfold");
+  return button && htmx.ajax("get", button.getAttribute("hx-get"), { source: button, target: field });
+}
+
+async function followAnchor() {
+  const anchor = parseAnchor(location.hash);
+  const find = () => document.querySelector(`[data-turn="${anchor.turn}"]`);
+  if (!anchor || !find()) return;
+  if (find().matches(".pending")) await load(find());
+  const turn = find();
+  if (turn instanceof HTMLDetailsElement) turn.open = true;
+  turn.focus({ preventScroll: true });
+  turn.scrollIntoView();
+  const field = anchor.field && turn.querySelector(`[data-field="${anchor.field}"]`);
+  if (field) await showSpan(field, anchor);
+  else if (query.get("q") && !matchesIn(turn).length) await Promise.all([...turn.querySelectorAll("[data-field]")].map(unfold));
+}
+
+async function showSpan(field, anchor) {
+  if (anchor.end > [...field.textContent].length) await unfold(field);
+  const range = rangeOfSpan(field, anchor);
+  CSS.highlights?.set("linked", new Highlight(range));
+  scrollBy(0, range.getBoundingClientRect().top - innerHeight / 3);
+}
+
+function matchesIn(root) {
+  const pattern = new RegExp(query.get("q").replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu");
+  return [...root.querySelectorAll("[data-field]")].flatMap((field) =>
+    [...field.textContent.matchAll(pattern)].slice(0, MOST_MATCHES).map(({ 0: text, index }) => rangeIn(field, index, index + text.length)));
+}
+
+function markMatches() {
+  if (query.get("q")) CSS.highlights?.set("found", new Highlight(...matchesIn(document)));
+}
+
+const dialog = document.getElementById("flag-dialog");
+const form = dialog.querySelector("form");
+
+function openFlagDialog(turnNumber) {
+  form.elements.turn.value = turnNumber ? turnNumber - 1 : "";
+  document.getElementById("flag-subject").textContent = turnNumber ? `turn ${turnNumber}` : "this episode";
+  dialog.showModal();
+}
+
+// A note that could not be saved stays in the dialog.
+form.addEventListener("htmx:afterRequest", ({ detail }) => {
+  if (!detail.successful) return;
+  form.elements.note.value = "";
+  dialog.close();
+});
+
+const linkButton = document.getElementById("link-span");
+document.addEventListener("selectionchange", () => (linkButton.hidden = !selectedAnchor()));
+linkButton.addEventListener("mousedown", (event) => event.preventDefault());
+linkButton.addEventListener("click", async () => {
+  const anchor = selectedAnchor();
+  if (!anchor) return toast("Select some text within one field first.");
+  history.replaceState(null, "", anchor);
+  CSS.highlights?.set("linked", new Highlight(getSelection().getRangeAt(0).cloneRange()));
+  const copied = await navigator.clipboard?.writeText(location.href).then(() => true, () => false);
+  toast(copied ? "The link is copied." : "The link is in the address bar.");
+});
+
+document.addEventListener("click", ({ target }) => {
+  if ("flags" in target.dataset) openFlagDialog(+target.dataset.flags);
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "f" || !isCommand(event)) return;
+  event.preventDefault();
+  openFlagDialog(+document.activeElement.closest("[data-turn]")?.dataset.turn);
+});
+document.querySelector(".tokens")?.addEventListener("mouseover", ({ target }) => {
+  if (target.title) document.getElementById("token-readout").textContent = `${JSON.stringify(target.textContent)}: ${target.title}`;
+});
+document.addEventListener("htmx:afterSwap", ({ target }) => {
+  if (target.matches("[data-field]")) target.parentElement.querySelector(".unfold")?.remove();
+  markMatches();
+});
+turns?.addEventListener("live:updated", watchPlaceholders);
+addEventListener("hashchange", followAnchor);
+
+watchPlaceholders();
+markMatches();
+followAnchor();

@@ -1,0 +1,42 @@
+// A key presses the element whose data-key it is; j and k move the focus between data-row elements.
+
+function moveFocus(step) {
+  const rows = [...document.querySelectorAll("[data-row]")];
+  const current = rows.indexOf(document.activeElement.closest("[data-row]"));
+  const firstInView = Math.max(rows.findIndex((row) => row.getBoundingClientRect().bottom > 0), 0);
+  const row = rows[current < 0 ? firstInView : current + step];
+  row?.focus({ preventScroll: true });
+  row?.scrollIntoView({ block: row.offsetHeight > innerHeight / 2 ? "start" : "nearest" });
+}
+
+function press(key) {
+  const group = key === "g" && document.activeElement.dataset.group;
+  const quoted = CSS.escape(key);
+  const target = document.querySelector(`[data-key="${quoted}"], [data-key-too="${quoted}"]`);
+  if (key === "j" || key === "k") moveFocus(key === "j" ? 1 : -1);
+  else if (group) location.href = group;
+  else if (target instanceof HTMLInputElement) target.focus();
+  else if (target) {
+    // A slash on a page without a search box leads to the one that has it.
+    if (key === "/") sessionStorage.focusSearch = "yes";
+    target.click();
+  } else return false;
+  return true;
+}
+
+/** Whether a key press is a command, rather than typing or a browser's shortcut. */
+export function isCommand(event) {
+  const typing = event.target.matches("textarea, select, input:not([type=checkbox], [type=radio], [type=range])");
+  return !(typing || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]"));
+}
+
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.target.form?.requestSubmit();
+  else if (event.key === "Escape" && !document.querySelector("dialog[open]")) document.activeElement.blur();
+  else if (isCommand(event) && press(event.key)) event.preventDefault();
+});
+
+if (sessionStorage.focusSearch) {
+  delete sessionStorage.focusSearch;
+  document.querySelector('input[data-key="/"]')?.focus();
+}

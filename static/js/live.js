@@ -1,0 +1,77 @@
+// Keeps the page's regions current over a websocket, without moving what someone is reading.
+
+const LONGEST_LOG = 5000;
+const page = document.body.dataset;
+const indicator = document.getElementById("connection");
+const held = new Map();
+let failures = 0;
+
+function connect() {
+  const url = new URL(`${page.live}?after=${page.event}`, location.href);
+  url.protocol = url.protocol.replace("http", "ws");
+  const socket = new WebSocket(url);
+  socket.onopen = () => {
+    failures = 0;
+    indicator.className = "";
+    indicator.textContent = "Live";
+  };
+  socket.onmessage = ({ data }) => {
+    const { number, regions } = JSON.parse(data);
+    regions.forEach(receive);
+    page.event = number;
+  };
+  socket.onclose = () => {
+    indicator.className = "lost";
+    indicator.textContent = "Disconnected. Reconnecting…";
+    setTimeout(connect, Math.min(250 * 2 ** failures++, 4000));
+  };
+}
+
+function receive(region) {
+  const element = document.getElementById(region.id);
+  if (!element) return;
+  if ("hold" in element.dataset && isBeingRead(element)) {
+    held.set(element, region);
+    noteOf(element).hidden = false;
+  } else {
+    show(element, region);
+  }
+}
+
+function isBeingRead(element) {
+  if (!element.querySelector("[data-row]")) return false;
+  const selection = getSelection();
+  const selected = !selection.isCollapsed && element.contains(selection.anchorNode);
+  return selected || element.matches(":hover, :focus-within") || element.getBoundingClientRect().top < 0;
+}
+
+function noteOf(element) {
+  return document.querySelector(`[data-releases="${element.id}"]`);
+}
+
+function show(element, { html, mode }) {
+  const following = "follow" in element.dataset && element.scrollHeight - element.scrollTop - element.clientHeight < 8;
+  if (mode === "merge") merge(element, html);
+  else htmx.swap(element, html, { swapStyle: "innerHTML" });
+  if (held.delete(element)) noteOf(element).hidden = true;
+  element.dispatchEvent(new Event("live:updated", { bubbles: true }));
+  if (following) {
+    while (element.childElementCount > LONGEST_LOG) element.firstElementChild.remove();
+    element.scrollTop = element.scrollHeight;
+  }
+}
+
+function merge(element, html) {
+  const template = document.createElement("template");
+  template.innerHTML = html;
+  element.append(...[...template.content.children].filter((child) => !document.getElementById(child.id)));
+}
+
+if (page.live) {
+  connect();
+  setInterval(() => held.forEach(receive), 500);
+  document.addEventListener("click", ({ target }) => {
+    const element = document.getElementById(target.dataset.releases);
+    if (held.has(element)) show(element, held.get(element));
+  });
+}

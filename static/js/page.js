@@ -1,0 +1,58 @@
+// What every page does: dialogs, forms, failed requests, local times, keys and live updates.
+import "./keys.js";
+import "./live.js";
+import { toast } from "./toast.js";
+
+function adopt(root) {
+  for (const time of root.querySelectorAll("time:empty")) {
+    const moment = new Date(time.dateTime);
+    time.textContent = "clock" in time.dataset
+      ? moment.toLocaleTimeString([], { hour12: false })
+      : moment.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  }
+  // Live fragments are the same for everyone, so one's own buttons are revealed here.
+  for (const own of root.querySelectorAll(`[data-author="${document.body.dataset.user}"]`)) own.hidden = false;
+}
+
+adopt(document);
+for (const name of ["htmx:afterSwap", "htmx:oobAfterSwap", "live:updated"]) {
+  document.addEventListener(name, (event) => adopt(event.target));
+}
+for (const log of document.querySelectorAll("[data-follow]")) log.scrollTop = log.scrollHeight;
+
+document.addEventListener("click", ({ target }) => {
+  const opener = target.closest("[data-opens]");
+  if (opener) document.getElementById(opener.dataset.opens).showModal();
+  target.closest("[data-closes]")?.closest("dialog").close();
+});
+
+document.addEventListener("htmx:afterSwap", ({ target }) => {
+  if (target instanceof HTMLDialogElement) target.showModal();
+});
+
+document.addEventListener("htmx:responseError", ({ detail: { xhr, elt } }) => {
+  if ("quiet" in elt.dataset) return;
+  const messages = { 400: xhr.responseText, 403: "You are not allowed to do that.", 404: "That no longer exists." };
+  toast(messages[xhr.status] ?? `The server failed (${xhr.status}). Try again.`);
+});
+
+document.addEventListener("htmx:sendError", ({ detail: { elt } }) => {
+  if (!("quiet" in elt.dataset)) toast("The server did not answer. Nothing was changed; try again.");
+});
+
+document.addEventListener("change", ({ target }) => target.closest("[data-submit-on-change]")?.requestSubmit());
+
+// A filter's address holds only what was filled in.
+document.addEventListener("formdata", ({ target, formData }) => {
+  if (!("tidy" in target.dataset)) return;
+  for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
+});
+
+// Checking a launch can take seconds, and a second click would launch a second run.
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.getAttribute("method") !== "post") return;
+  if (form.ariaBusy) event.preventDefault();
+  form.ariaBusy = "true";
+});
+addEventListener("pageshow", () => document.querySelectorAll("form[aria-busy]").forEach((form) => (form.ariaBusy = null)));

@@ -1,0 +1,1 @@
+"""The HTTP API under /api/v1. It calls the same actions as the pages."""

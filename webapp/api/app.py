@@ -1,0 +1,54 @@
+"""Authentication, and one shape for every error: `{"error": message, "fields": {name: message}}`."""
+
+from django.contrib.auth.decorators import login_not_required
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.urls import URLPattern, URLResolver
+from ninja import NinjaAPI
+from ninja.errors import HttpError, ValidationError
+from ninja.security import HttpBearer
+
+from rollouts.errors import FieldRefusal, Refusal
+from webapp.accounts.actions import user_of_token
+from webapp.accounts.models import User
+from webapp.api import datasets, episodes, runs
+
+
+class TokenAuth(HttpBearer):
+    def authenticate(self, request: HttpRequest, token: str) -> User | None:
+        if user := user_of_token(token):
+            request.user = user
+        return user
+
+
+api = NinjaAPI(title="Turnlens", version="1", auth=TokenAuth(), docs_url=None, urls_namespace="api")
+for module in (runs, episodes, datasets):
+    api.add_router("", module.router)
+
+
+def _error(request: HttpRequest, error: Exception | type[Exception]) -> HttpResponse:
+    if isinstance(error, ValidationError):
+        # A location starts with where the value came from, and for a body with the argument's name too.
+        places = ((item["loc"][2 if item["loc"][0] == "body" else 1 :], item) for item in error.errors)
+        error = FieldRefusal.of_items((place, item["type"], item["msg"]) for place, item in places)
+    if isinstance(error, Http404):
+        status, message = 404, "not found"
+    elif isinstance(error, HttpError) and error.status_code == 401:
+        status, message = 401, "send a token from `turnlens token` as `Authorization: Bearer TOKEN`"
+    else:
+        other = 403 if isinstance(error, PermissionDenied) else 422
+        status, message = getattr(error, "status_code", other), str(error)
+    return JsonResponse({"error": message, "fields": getattr(error, "problems", {})}, status=status)
+
+
+for kind in (Refusal, ValidationError, HttpError, Http404, PermissionDenied):
+    api.add_exception_handler(kind, _error)
+
+
+def api_urls() -> tuple[list[URLResolver | URLPattern], str, str]:
+    """The API has its own sign-in check, which answers 401 where the pages' would redirect."""
+    patterns, app_name, namespace = api.urls
+    for pattern in patterns:
+        assert isinstance(pattern, URLPattern)
+        pattern.callback = login_not_required(pattern.callback)
+    return patterns, app_name, namespace

@@ -1,0 +1,84 @@
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from ninja import Router, Status
+from pydantic import BaseModel, ConfigDict
+
+from trainer import presets
+from webapp.accounts.access import UserRequest, find, find_project
+from webapp.accounts.models import Role
+from webapp.runs import actions
+from webapp.runs.models import Run
+
+router = Router()
+
+
+class Launch(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    preset: str | None = None
+    overrides: dict[str, Any] = {}
+    name: str = ""
+    experiment: str = ""
+    project: UUID | None = None
+
+
+class EvaluationOut(BaseModel):
+    step: int
+    episodes: int
+    metrics: dict[str, float | None]
+
+
+class RunOut(BaseModel):
+    id: UUID
+    name: str
+    project: UUID
+    experiment: str
+    status: str
+    error: str
+    step: int
+    episodes: int
+    evaluations: list[EvaluationOut]
+    config: dict[str, Any]
+    created_at: datetime
+    url: str
+
+
+@router.post("runs", response={201: RunOut})
+def launch_run(request: UserRequest, body: Launch) -> Status[RunOut]:
+    project = find_project(request.user, body.project, Role.LAUNCHER)
+    values = presets.override({} if body.preset is None else presets.load(body.preset), body.overrides)
+    run = actions.launch(
+        project, request.user, values, name=body.name, experiment=body.experiment, stem=body.preset or ""
+    )
+    return Status(201, _describe(run))
+
+
+@router.get("runs/{uuid:run_id}", response=RunOut)
+def get_run(request: UserRequest, run_id: UUID) -> RunOut:
+    return _describe(find(Run.objects.all(), request.user, id=run_id))
+
+
+@router.post("runs/{uuid:run_id}/cancel", response=RunOut)
+def cancel_run(request: UserRequest, run_id: UUID) -> RunOut:
+    actions.cancel(find(Run.objects.all(), request.user, Role.LAUNCHER, id=run_id), request.user)
+    return get_run(request, run_id)
+
+
+def _describe(run: Run) -> RunOut:
+    evaluations = run.evaluations.order_by("step").values("step", "episodes", "metrics")
+    return RunOut(
+        id=run.id,
+        name=run.name,
+        project=run.project_id,
+        experiment=run.experiment.name,
+        status=run.status,
+        error=run.job.error if run.job else "",
+        step=run.step,
+        episodes=run.episode_count,
+        evaluations=[EvaluationOut(**evaluation) for evaluation in evaluations],
+        config=run.config,
+        created_at=run.created_at,
+        url=run.get_absolute_url(),
+    )

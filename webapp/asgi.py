@@ -1,0 +1,28 @@
+"""The web server's application: pages and the API over HTTP, live updates over websockets."""
+
+import os
+import warnings
+
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "webapp.settings")
+# Under ASGI every request has a new thread, and would otherwise open a new connection.
+settings.DATABASES["default"].setdefault("OPTIONS", {})["pool"] = {
+    "min_size": 2,
+    "max_size": 24,
+    "timeout": 5,
+}
+# WhiteNoise reads files synchronously, which is fine for a few small ones.
+warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
+
+_http = get_asgi_application()
+
+from channels.auth import AuthMiddlewareStack  # noqa: E402  (these need the apps loaded)
+from channels.routing import ProtocolTypeRouter, URLRouter  # noqa: E402
+
+from webapp.urls import socket_patterns  # noqa: E402
+
+application = ProtocolTypeRouter(
+    {"http": _http, "websocket": AuthMiddlewareStack(URLRouter(socket_patterns))}
+)

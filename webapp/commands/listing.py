@@ -1,0 +1,14 @@
+import json
+from argparse import Namespace
+
+from rollouts import registry
+from trainer import presets
+from webapp.home import local_models
+
+
+def list_registered(arguments: Namespace) -> None:
+    entries = [("preset", name) for name in presets.names()]
+    entries += [(kind, name) for kind in registry.KINDS for name in registry.names(kind)]
+    entries += [("model", name) for name in local_models()]
+    for kind, name in entries:
+        print(json.dumps({"kind": kind, "name": name}) if arguments.json else f"{kind:12} {name}")

@@ -1,0 +1,69 @@
+import hashlib
+import tempfile
+from pathlib import Path, PurePath
+
+from django.core.files.uploadedfile import UploadedFile
+from django.db import transaction
+
+from rollouts import registry
+from rollouts.datasets.files import MAX_BYTES, read_table
+from rollouts.datasets.table import Table
+from rollouts.errors import Refusal
+from webapp.accounts.models import Project, User
+from webapp.cleaning import clean_json, clean_text
+from webapp.datasets.models import Chunk, Dataset
+from webapp.home import home
+
+_CHUNK_BYTES = 4 * 2**20
+
+
+def upload(project: Project, author: User, file: "UploadedFile[bytes]") -> Dataset:
+    """The same file again is the same dataset. Other content under a taken name gets its hash in the name."""
+    name = clean_text(file.name or "upload").encode()[-150:].decode(errors="ignore")
+    data = file.read(MAX_BYTES + 1)
+    table = read_table(name, data)
+    digest = hashlib.sha256(data).hexdigest()
+    fields = {
+        "size": len(data),
+        "rows": len(table.rows),
+        "columns": clean_json(table.columns),
+        "author": author,
+    }
+    with transaction.atomic():
+        Project.objects.select_for_update(no_key=True).get(id=project.id)
+        if (
+            name in registry.names("dataset")
+            or project.datasets.filter(name=name).exclude(sha256=digest).exists()
+        ):
+            name = f"{PurePath(name).stem}-{digest[:8]}{PurePath(name).suffix}"
+        dataset, created = project.datasets.get_or_create(name=name, sha256=digest, defaults=fields)
+        for index, start in enumerate(range(0, len(data) if created else 0, _CHUNK_BYTES)):
+            Chunk.objects.create(dataset=dataset, index=index, data=data[start : start + _CHUNK_BYTES])
+    return dataset
+
+
+def dataset_names(project: Project) -> list[str]:
+    return [*project.datasets.values_list("name", flat=True), *registry.names("dataset")]
+
+
+def read_dataset(project: Project, name: str) -> Table:
+    """An upload or a built-in dataset. A name is never taken for a path."""
+    if dataset := project.datasets.filter(name=clean_text(name)).first():
+        return read_table(dataset.name, dataset.content())
+    if name not in registry.names("dataset"):
+        raise Refusal(
+            f"unknown dataset {name!r}; upload it, or choose from {', '.join(dataset_names(project))}"
+        )
+    table: Table = registry.load("dataset", name)()
+    return table
+
+
+def local_copy(dataset: Dataset) -> Path:
+    """The dataset as a file on this worker."""
+    path = home() / "datasets" / dataset.sha256
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(dataset.content())
+        Path(draft.name).replace(path)
+    return path

@@ -1,0 +1,53 @@
+"""How numbers are written on pages. An absent one is a dash, never a zero."""
+
+from bisect import bisect
+
+from django import template
+
+register = template.Library()
+
+ABSENT = "–"
+_TINT_STEPS = (0.15, 0.5, 1.0)
+"""Fixed, so that a colour means the same on every page."""
+
+
+@register.filter
+def number(value: float | str | None, places: int = 2) -> str:
+    if value is None or isinstance(value, str):
+        return ABSENT
+    # A value that would round to nothing, or run on for a line, is written with an exponent.
+    ordinary = value == 0 or 0.5 * 10**-places <= abs(value) < 1e7
+    return (f"{value + 0.0:,.{places}f}" if ordinary else f"{value:.1e}").replace("-", "−")
+
+
+@register.filter
+def signed(value: float | str | None, places: int = 2) -> str:
+    positive = isinstance(value, int | float) and value > 0
+    return f"{'+' if positive else ''}{number(value, places)}"
+
+
+@register.filter
+def brief(value: float | None) -> str:
+    """Without trailing zeros, for weights and grades."""
+    return ABSENT if value is None else f"{value:.4g}".replace("-", "−")
+
+
+@register.filter
+def tint(advantage: float | str | None) -> str:
+    """A class on the diverging scale."""
+    if not advantage or isinstance(advantage, str):
+        return "tint-0"
+    return f"tint-{'up' if advantage > 0 else 'down'}-{bisect(_TINT_STEPS, abs(advantage)) + 1}"
+
+
+@register.filter
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 59.5:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+@register.filter
+def words(name: str) -> str:
+    return name.replace("_", " ")

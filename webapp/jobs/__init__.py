@@ -1,0 +1,1 @@
+"""Long work, and the workers that claim it."""

@@ -1,0 +1,57 @@
+"""Finds jobs whose worker or message was lost. Every worker sweeps; row locks keep them apart."""
+
+from datetime import timedelta
+
+from django.db import connection, transaction
+from django.db.models.functions import Now
+
+from webapp.celery import USES_POSTGRES
+from webapp.jobs import actions
+from webapp.jobs.models import Job, Status, Worker
+
+MAX_LOSSES = 3
+MAX_RESENDS = 10
+UNCLAIMED = timedelta(seconds=15)
+
+
+def sweep() -> None:
+    _recover_expired()
+    _resend_unclaimed()
+    Worker.objects.filter(seen_at__lt=Now() - timedelta(hours=1)).delete()
+
+
+def prune_broker() -> None:
+    """The Postgres broker only hides the messages that it has delivered."""
+    if USES_POSTGRES:
+        with connection.cursor() as cursor:
+            cursor.execute("DELETE FROM kombu_message WHERE NOT visible")
+
+
+@transaction.atomic
+def _recover_expired() -> None:
+    jobs = Job.objects.select_for_update(no_key=True, skip_locked=True)
+    for job in jobs.filter(status=Status.RUNNING, lease_expires_at__lt=Now()):
+        if job.losses + 1 < MAX_LOSSES:
+            actions.requeue(
+                job, "The worker stopped answering, so the job is queued again.", losses=job.losses + 1
+            )
+        else:
+            actions.end(
+                job, Status.FAILED, f"Its worker was lost {MAX_LOSSES} times in a row; see the worker's log."
+            )
+
+
+@transaction.atomic
+def _resend_unclaimed() -> None:
+    """Only a queue's oldest job, and only beside an idle worker: waiting behind a long run is no fault."""
+    waiting = Job.objects.filter(status=Status.QUEUED)
+    oldest = waiting.order_by("queue", "created_at").distinct("queue").values("id")
+    overdue = waiting.filter(id__in=oldest, sent_at__lt=Now() - UNCLAIMED)
+    for job in overdue.select_for_update(no_key=True, skip_locked=True):
+        if not Worker.objects.serving(job.queue).idle().exists():
+            continue
+        if job.resends < MAX_RESENDS:
+            actions.change(job, sent_at=Now(), resends=job.resends + 1)
+            actions.send(job)
+        else:
+            actions.end(job, Status.FAILED, "An idle worker never received the job; check CELERY_BROKER_URL.")

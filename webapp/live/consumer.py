@@ -1,0 +1,97 @@
+"""Sends a live page its changed regions, from the event that it last saw."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from channels.db import database_sync_to_async
+from channels.generic.websocket import AsyncWebsocketConsumer
+from django.http import Http404
+
+from webapp.live.listener import listener
+from webapp.live.pages import LivePage, update_since
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.005
+_REFUSED = 4403
+_FAILED = 1011
+
+_renderings: dict[tuple[LivePage, int], asyncio.Task[tuple[int, str]]] = {}
+
+
+class PageConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
+    """Each viewer has a cursor and no queue: a slow one falls behind alone, then catches up in one message."""
+
+    def __init__(self, find_page: Callable[..., LivePage]) -> None:
+        """`find_page` takes the user and the URL's arguments, and raises Http404 for an outsider."""
+        super().__init__()
+        self._find_page = find_page
+        self._feeding: asyncio.Task[None] | None = None
+
+    async def dispatch(self, message: dict[str, Any]) -> None:
+        # Channels would visit the database thread for every message, to close connections that we never open.
+        await getattr(self, message["type"].replace(".", "_"))(message)
+
+    async def connect(self) -> None:
+        page = await self._permitted_page()
+        after = parse_qs(self.scope["query_string"].decode(errors="replace")).get("after", ["0"])[0]
+        if page is None or not (after.isascii() and after.isdigit() and len(after) < 18):
+            await self.close(_REFUSED)
+            return
+        await self.accept()
+        self._feeding = asyncio.create_task(self._feed(page, int(after)))
+
+    async def disconnect(self, code: int) -> None:
+        if self._feeding:
+            self._feeding.cancel()
+
+    async def _permitted_page(self) -> LivePage | None:
+        headers = {name: value.decode("latin-1") for name, value in self.scope["headers"]}
+        # Browsers send our cookie with a socket that any site opens, even one on another port of this host.
+        foreign = b"origin" in headers and urlsplit(headers[b"origin"]).netloc != headers.get(b"host")
+        if foreign or not self.scope["user"].is_authenticated:
+            return None
+        try:
+            find = database_sync_to_async(self._find_page)
+            page: LivePage = await find(self.scope["user"], **self.scope["url_route"]["kwargs"])
+        except Http404:
+            return None
+        return page
+
+    async def _feed(self, page: LivePage, cursor: int) -> None:
+        try:
+            with listener.subscribe(str(page.run_id)) as subscription:
+                while True:
+                    sure = await subscription.wait_past(cursor)
+                    # A shared rendering may have begun before the notices that were missed.
+                    reached, message = await (
+                        _shared_rendering(page, cursor) if sure else _render(page, cursor)
+                    )
+                    if message:
+                        await self.send(text_data=message)
+                    if not sure and reached > cursor:
+                        subscription.notice(None)  # a long replay comes in batches
+                    cursor = reached
+                    await asyncio.sleep(_PAUSE_SECONDS)
+        except OSError:
+            pass  # the viewer has gone
+        except Exception:
+            logger.exception("a live page failed")
+            await self.close(_FAILED)  # the browser connects again, and replays
+
+
+async def _shared_rendering(page: LivePage, cursor: int) -> tuple[int, str]:
+    key = (page, cursor)
+    if key not in _renderings:
+        _renderings[key] = asyncio.create_task(_render(page, cursor))
+        _renderings[key].add_done_callback(lambda _: _renderings.pop(key))
+    return await asyncio.shield(_renderings[key])
+
+
+async def _render(page: LivePage, cursor: int) -> tuple[int, str]:
+    reached, regions = await database_sync_to_async(update_since)(page, cursor)
+    return reached, json.dumps({"number": reached, "regions": regions}) if regions else ""

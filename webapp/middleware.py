@@ -1,0 +1,35 @@
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.utils.deprecation import MiddlewareMixin
+from django_htmx.middleware import HtmxDetails
+
+from rollouts.errors import Refusal
+
+# Transcripts are hostile text. Should escaping ever slip, nothing in one can run, load or send anything.
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+
+
+def is_htmx(request: HttpRequest) -> bool:
+    return bool(HtmxDetails(request))
+
+
+class PagePolicy(MiddlewareMixin):
+    """What holds for every page: the security policy, and how refusals and lost sessions are shown."""
+
+    def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
+        response.headers["Content-Security-Policy"] = CONTENT_SECURITY_POLICY
+        if is_htmx(request) and response.status_code == 302:
+            # htmx would follow the redirect and put a whole page where it expects a fragment.
+            response.status_code = 204
+            response.headers["HX-Redirect"] = response.headers["Location"]
+        return response
+
+    def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
+        if not isinstance(exception, Refusal):
+            return None
+        if is_htmx(request):
+            return HttpResponse(str(exception), content_type="text/plain; charset=utf-8", status=400)
+        return render(request, "400.html", {"exception": exception}, status=400)

@@ -1,0 +1,1 @@
+"""Experiments and runs: launching them, training them, and their curves."""

@@ -1,0 +1,118 @@
+"""Which charts a run has, as data for the browser to draw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from webapp.runs.curves import held_out_curves, training_curves
+from webapp.runs.models import Run
+
+_MAX_MARKS = 200
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    metrics: tuple[str, ...]
+    """A name that ends in a slash stands for every metric under it."""
+    held_out: bool = False
+    share: bool = False
+    """Whether its values run from 0 to 1."""
+
+    def pick(self, names: Sequence[str]) -> list[str]:
+        return [
+            name
+            for one in self.metrics
+            for name in names
+            if name == one or name.rpartition("/")[0] + "/" == one
+        ]
+
+
+HEADLINE = (
+    Chart("Reward", ("reward",), held_out=True),
+    Chart("Success", ("success",), held_out=True, share=True),
+    Chart("Tool calls per episode", ("tool_calls", "tool_errors")),
+)
+ALL = (
+    *HEADLINE,
+    Chart("Reward by component", ("reward/",)),
+    Chart("Reward by turn position", ("turn_reward/",)),
+    Chart("Retrieval hit", ("retrieval_hit",), held_out=True, share=True),
+    Chart("Stop reasons", ("stop/",), share=True),
+    Chart("Episodes at the call limit", ("at_call_limit",), held_out=True, share=True),
+    Chart("Groups with no signal, episodes unscored", ("no_signal", "unscored"), share=True),
+    Chart("Turns per episode", ("turns",)),
+    Chart("Tokens per episode", ("sampled_tokens", "total_tokens")),
+    Chart("Entropy (nats per token)", ("entropy",)),
+    Chart("KL from the base model (per token)", ("kl",)),
+    Chart("Sampler mismatch (mean |Δ logprob|)", ("sampler_mismatch",)),
+    Chart("Loss and gradient norm", ("loss", "grad_norm")),
+    Chart("Tokens per step", ("computed_tokens", "trained_tokens")),
+    Chart("Throughput (tokens per second)", ("tokens_per_second",)),
+    Chart("Seconds per step", ("seconds",)),
+)
+
+
+def run_charts(run: Run, *, headline_only: bool) -> dict[str, Any]:
+    training, held_out = training_curves(run), held_out_curves(run)
+    names = list(training["metrics"])
+    charts = list(HEADLINE if headline_only else ALL)
+    if not headline_only:
+        placed = {name for chart in ALL for name in chart.pick(names)}
+        charts += [Chart(name.replace("_", " "), (name,)) for name in names if name not in placed]
+    drawn = []
+    for chart in charts:
+        series = [_series(_label(chart, name), "training", name, training) for name in chart.pick(names)]
+        if chart.held_out:
+            series += [
+                _series("held-out", "held_out", n, held_out) for n in chart.pick(list(held_out["metrics"]))
+            ]
+        if series or chart in HEADLINE:
+            drawn.append({"title": chart.title, "share": chart.share, "series": series})
+    axes = {"training": training["step"], "held_out": held_out["step"]}
+    last = max(run.step, run.config.get("steps", 0) if not run.ended else 0)
+    return {"charts": drawn, "axes": axes, "marks": _marks(run), "block": training["block"], "last": last}
+
+
+def comparison_charts(runs: Sequence[Run]) -> dict[str, Any]:
+    curves = {f"training-{index}": training_curves(run) for index, run in enumerate(runs)}
+    curves |= {f"held_out-{index}": held_out_curves(run) for index, run in enumerate(runs)}
+    wanted = [
+        ("Held-out success", "held_out", "success"),
+        ("Training reward", "training", "reward"),
+        ("Training success", "training", "success"),
+        ("Tool calls per episode", "training", "tool_calls"),
+        ("Entropy (nats per token)", "training", "entropy"),
+        ("Seconds per step", "training", "seconds"),
+    ]
+    charts = [
+        {
+            "title": title,
+            "share": metric == "success",
+            "series": [
+                _series(run.name, f"{kind}-{n}", metric, curves[f"{kind}-{n}"]) for n, run in enumerate(runs)
+            ],
+        }
+        for title, kind, metric in wanted
+    ]
+    axes = {name: one["step"] for name, one in curves.items()}
+    return {"charts": charts, "axes": axes, "marks": [], "block": 1, "last": max(run.step for run in runs)}
+
+
+def _label(chart: Chart, name: str) -> str:
+    part = name.rpartition("/")[2].replace("_", " ")
+    return "training" if chart.held_out else f"turn {part}" if part.isdigit() else part
+
+
+def _series(label: str, axis: str, metric: str, curves: dict[str, Any]) -> dict[str, Any]:
+    values = curves["metrics"].get(metric) or [None] * len(curves["step"])
+    return {"label": label, "axis": axis, "values": values, "sparse": axis.startswith("held_out")}
+
+
+def _marks(run: Run) -> list[dict[str, Any]]:
+    checkpoints = run.checkpoints.order_by("-step").values_list("step", flat=True)[:_MAX_MARKS]
+    changes = run.steps.exclude(change="").values_list("number", "change")[:_MAX_MARKS]
+    return [
+        *({"step": step, "kind": "checkpoint", "text": "checkpoint"} for step in checkpoints),
+        *({"step": step, "kind": "change", "text": text} for step, text in changes),
+    ]

@@ -1,0 +1,135 @@
+"""The launch form, made from `RunConfig` and from the settings of whatever is registered."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args, get_origin
+
+from django import forms
+from django.core.files.uploadedfile import UploadedFile
+from django.http import QueryDict
+from pydantic.fields import FieldInfo
+
+from rollouts import registry
+from rollouts.errors import FieldRefusal
+from rollouts.settings import DATASET, Settings
+from trainer import presets
+from trainer.config import RunConfig
+
+UPLOAD_SUFFIX = ":upload"
+_NOT_SETTINGS = {"csrfmiddlewaretoken", "name", "experiment", "environment.name"}
+
+
+@dataclass
+class Section:
+    title: str
+    description: str = ""
+    switch: forms.BoundField | None = None
+    fields: list[forms.BoundField] = field(default_factory=list)
+
+
+class LaunchForm(forms.Form):
+    """Fields are named by their dotted path in the config. They convert types; `RunConfig` does the checking."""
+
+    name = forms.CharField(required=False, help_text="Left empty, it is the preset's name and a number.")
+    experiment = forms.CharField(required=False, help_text="Runs with the same one are listed together.")
+
+    def __init__(self, config: RunConfig, datasets: list[str], data: QueryDict | None = None) -> None:
+        super().__init__(
+            data, initial=dict(flatten(config.model_dump())), auto_id="%s", use_required_attribute=False
+        )
+        self._environment = config.environment.name
+        self._datasets = datasets
+        self.run = Section("Run", fields=[self["name"], self["experiment"], *self._add("", RunConfig)])
+        self.environment = self._section(self._environment, "environment.", type(config.environment))
+        self.rewards = [self._reward(name, name in config.rewards) for name in registry.names("reward")]
+        self.sections = [
+            self._section(name, f"{name}.", type(value))
+            for name, value in config
+            if isinstance(value, Settings) and name != "environment"
+        ]
+
+    def clean(self) -> None:
+        for key in sorted(self.data.keys() - self.fields.keys() - _NOT_SETTINGS):
+            if not key.endswith(UPLOAD_SUFFIX):
+                self.add_error(None, f"{key}: unknown key")
+
+    def values(self) -> dict[str, Any]:
+        """The config, as plain data."""
+        flat = {"environment.name": self._environment, "rewards": {}}
+        for key, value in self.cleaned_data.items():
+            section, _, rest = key.partition(".")
+            reward, _, setting = rest.partition(".")
+            off = section == "rewards" and not (setting and self.cleaned_data.get(f"rewards.{reward}"))
+            if key not in _NOT_SETTINGS and not off:
+                flat[key] = value
+        return presets.override({}, flat)
+
+    def refuse(self, refusal: FieldRefusal) -> None:
+        for key, message in refusal.problems.items():
+            if key not in self.fields:
+                self.add_error(None, f"{key}: {message}")
+            elif not self.has_error(key):
+                self.add_error(key, message)
+
+    def _section(self, title: str, prefix: str, settings: type[Settings]) -> Section:
+        return Section(title, inspect.cleandoc(settings.__doc__ or ""), fields=self._add(prefix, settings))
+
+    def _reward(self, name: str, used: bool) -> Section:
+        self.fields[f"rewards.{name}"] = forms.BooleanField(required=False, initial=used, label=name)
+        section = self._section(name, f"rewards.{name}.", registry.load("reward", name))
+        section.switch = self[f"rewards.{name}"]
+        return section
+
+    def _add(self, prefix: str, settings: type[Settings]) -> list[forms.BoundField]:
+        added = []
+        for name, info in settings.model_fields.items():
+            if prefix + name in _NOT_SETTINGS or (made := self._field(info)) is None:
+                continue
+            made.label, made.help_text = name.replace("_", " "), info.description or ""
+            made.initial = None if info.is_required() else info.default
+            # A reward that is switched off may be left incomplete.
+            made.required &= not prefix.startswith("rewards.")
+            self.fields[prefix + name] = made
+            added.append(self[prefix + name])
+        return added
+
+    def _field(self, info: FieldInfo) -> forms.Field | None:
+        if DATASET in info.metadata:
+            return DatasetField(self._datasets, optional=info.default == "")
+        if get_origin(info.annotation) is Literal:
+            return forms.ChoiceField(choices=[(choice, choice) for choice in get_args(info.annotation)])
+        if info.annotation is bool or info.annotation is str:
+            return (
+                forms.BooleanField(required=False)
+                if info.annotation is bool
+                else forms.CharField(required=False)
+            )
+        if info.annotation is int or info.annotation is float:
+            return forms.IntegerField() if info.annotation is int else forms.FloatField()
+        return None
+
+
+class DatasetField(forms.ChoiceField):
+    """The template puts a file input beside it."""
+
+    is_dataset = True
+
+    def __init__(self, names: list[str], optional: bool) -> None:
+        choices = [("", "(none)")] * optional + [(name, name) for name in names]
+        super().__init__(choices=choices, required=not optional)
+
+
+def uploads_of(files: Mapping[str, Any]) -> Iterator[tuple[str, "UploadedFile[bytes]"]]:
+    """Each uploaded file, with the name of the dataset field that it is for."""
+    return (
+        (key.removesuffix(UPLOAD_SUFFIX), file) for key, file in files.items() if key.endswith(UPLOAD_SUFFIX)
+    )
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,121 @@
+"""The regions of a run's pages. The first drawing and every live one come from the same functions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from webapp.accounts.access import find
+from webapp.accounts.models import User
+from webapp.jobs.models import LogLine, Status
+from webapp.live.pages import Changes, Region
+from webapp.review.models import Annotation
+from webapp.runs.charts import run_charts
+from webapp.runs.models import Run
+from webapp.runs.waiting import why_queued
+from webapp.transcripts.models import Split
+from webapp.transcripts.strips import stacks_of
+
+Context = dict[str, Any]
+
+NEWEST_GROUPS = 8
+LOG_LINES = 200
+NEWEST_FLAGS = 8
+_HELD_OUT = ("success", "retrieval_hit", "reward", "tool_calls")
+
+
+def progress(run: Run) -> Context:
+    queued = run.job is not None and run.status == Status.QUEUED
+    return {"job": run.job, "why_queued": why_queued(run.job) if run.job and queued else ""}
+
+
+def figures(run: Run) -> Context:
+    evaluations = run.evaluations.order_by("step")
+    first, last = evaluations.first(), evaluations.last()
+    if first is None or last is None:
+        return {}
+    later = last.metrics if last != first else {}
+    held_out = [(name, first.metrics[name], later.get(name)) for name in _HELD_OUT if name in first.metrics]
+    return {"first_evaluation": first, "last_evaluation": last, "held_out": held_out}
+
+
+def newest_groups(run: Run) -> Context:
+    """Training groups once there are any; until then the first evaluation is all there is to watch."""
+    groups = run.groups.filter(superseded=False).select_related("task").order_by("-id")
+    newest = list(groups.filter(split=Split.TRAIN)[:NEWEST_GROUPS]) or list(groups[:NEWEST_GROUPS])
+    return {"stacks": stacks_of(newest, episodes_each=16, cells_each=8)}
+
+
+def newest_flags(run: Run) -> Context:
+    flags = Annotation.objects.standing().filter(project=run.project_id, episode__run=run)
+    return {"flags": flags.select_related("author", "episode").order_by("-created_at")[:NEWEST_FLAGS]}
+
+
+def log(run: Run, lines: int = LOG_LINES) -> Context:
+    return {"log": list(LogLine.objects.filter(job=run.job).order_by("-id")[:lines])[::-1] if run.job else []}
+
+
+def checkpoints(run: Run) -> Context:
+    return {"checkpoints": run.checkpoints.order_by("-step")[:LOG_LINES]}
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    kinds: set[str]
+    context: Callable[[Run], Context] = lambda run: {}
+
+
+_CURVES = {"step", "evaluation", "checkpoint", "status"}
+_HEADER = (
+    Part("controls", {"status"}),
+    Part("progress", {"status", "progress", "step"}, progress),
+)
+TABS = {
+    "overview": (
+        *_HEADER,
+        Part("figures", {"evaluation", "step"}, figures),
+        Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=True)}),
+        Part("groups", {"episodes", "annotation", "status"}, newest_groups),
+        Part("flags", {"annotation"}, newest_flags),
+        Part("log", set(), log),
+    ),
+    "charts": (
+        *_HEADER,
+        Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=False)}),
+    ),
+    "episodes": _HEADER,
+    "details": (
+        *_HEADER,
+        Part("system", {"system"}),
+        Part("checkpoints", {"checkpoint", "status"}, checkpoints),
+        Part("log", set(), lambda run: log(run, 2000)),
+    ),
+}
+
+
+def page_context(run: Run, tab: str) -> Context:
+    context: Context = {"run": run, "project": run.project, "tab": tab}
+    for part in TABS[tab]:
+        context |= part.context(run)
+    return context
+
+
+@dataclass(frozen=True)
+class RunPage:
+    run_id: UUID
+    tab: str
+
+    @classmethod
+    def find(cls, user: User, run_id: UUID, tab: str) -> "RunPage":
+        return cls(find(Run.objects.all(), user, id=run_id).id, tab if tab in TABS else "episodes")
+
+    def regions(self, changes: Changes) -> Iterator[Region]:
+        run = Run.objects.get(id=self.run_id)
+        for part in TABS[self.tab]:
+            template = f"runs/regions.html#{part.name}"
+            if part.kinds & changes.keys():
+                yield Region.of(f"run-{part.name}", template, {"run": run, **part.context(run)})
+            elif part.name == "log" and "log" in changes:
+                lines = LogLine.objects.filter(id__in=changes["log"]).order_by("id")
+                yield Region.of("run-log", template, {"log": lines}, merge=True)

@@ -1,0 +1,68 @@
+"""What trainers report about runs. Each action can be repeated without harm."""
+
+from collections.abc import Mapping
+
+from django.db import transaction
+from django.db.models.functions import Greatest
+
+from webapp.cleaning import clean_json
+from webapp.live.actions import announce
+from webapp.runs.curves import close_spans
+from webapp.runs.models import Run, Step
+from webapp.transcripts.actions import supersede
+
+
+@transaction.atomic
+def record_step(
+    run: Run,
+    number: int,
+    seconds: float,
+    metrics: Mapping[str, float],
+    *,
+    attempt: int = 1,
+    reward_version: int = 1,
+) -> None:
+    step = Step(run=run, number=number, seconds=seconds, attempt=attempt, reward_version=reward_version)
+    step.metrics = clean_json(dict(metrics))
+    if before := run.steps.filter(number=number - 1).first():
+        changes = {f"reward version {reward_version}": before.reward_version != reward_version}
+        changes["resumed"] = before.attempt != attempt
+        step.change = ", ".join(text for text, happened in changes.items() if happened)
+    Step.objects.bulk_create([step], ignore_conflicts=True)
+    close_spans(run, number)
+    Run.objects.filter(id=run.id).update(step=Greatest("step", number))
+    announce(run.id, "step", number)
+
+
+@transaction.atomic
+def record_evaluation(
+    run: Run, step: int, seconds: float, episodes: int, metrics: Mapping[str, float]
+) -> None:
+    fields = {"seconds": seconds, "episodes": episodes, "metrics": clean_json(dict(metrics))}
+    run.evaluations.get_or_create(step=step, defaults=fields)
+    announce(run.id, "evaluation", step)
+
+
+@transaction.atomic
+def record_checkpoint(run: Run, step: int, path: str) -> None:
+    run.checkpoints.update_or_create(step=step, defaults={"path": path})
+    announce(run.id, "checkpoint", step)
+
+
+@transaction.atomic
+def record_system(run: Run, system: Mapping[str, str]) -> None:
+    Run.objects.filter(id=run.id).update(system=clean_json(dict(system)))
+    announce(run.id, "system")
+
+
+@transaction.atomic
+def rewind(run: Run, kept: int | None) -> None:
+    """Set aside all that came after the checkpoint of step `kept`, or everything, since it will be repeated."""
+    first_repeated = 0 if kept is None else kept + 1
+    run.steps.filter(number__gte=first_repeated).delete()
+    run.spans.filter(last__gte=first_repeated).delete()
+    run.evaluations.filter(step__gte=first_repeated).delete()
+    run.checkpoints.filter(step__gte=first_repeated).delete()
+    supersede(run, first_repeated)
+    Run.objects.filter(id=run.id).update(step=kept or 0)
+    announce(run.id, "step", kept or 0)

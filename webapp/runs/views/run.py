@@ -1,0 +1,74 @@
+from uuid import UUID
+
+import tomli_w
+from django.http import HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_GET, require_POST
+from django_htmx.http import HttpResponseClientRefresh
+
+from webapp.accounts.access import UserRequest, find
+from webapp.accounts.models import Role
+from webapp.home import run_folder
+from webapp.middleware import is_htmx
+from webapp.runs import actions
+from webapp.runs.live import page_context
+from webapp.runs.models import Run
+from webapp.transcripts.markup import verbatim
+
+
+def find_run(request: UserRequest, run_id: UUID, role: Role = Role.VIEWER) -> Run:
+    return find(Run.objects.select_related("project", "experiment"), request.user, role, id=run_id)
+
+
+@require_GET
+def overview(request: UserRequest, run_id: UUID) -> HttpResponse:
+    return render(request, "runs/overview.html", page_context(find_run(request, run_id), "overview"))
+
+
+@require_GET
+def charts(request: UserRequest, run_id: UUID) -> HttpResponse:
+    return render(request, "runs/charts.html", page_context(find_run(request, run_id), "charts"))
+
+
+@require_GET
+def details(request: UserRequest, run_id: UUID) -> HttpResponse:
+    run = find_run(request, run_id)
+    extra = {"config": verbatim(tomli_w.dumps(run.config), "toml"), "folder": run_folder(run.id)}
+    return render(request, "runs/details.html", page_context(run, "details") | extra)
+
+
+@require_POST
+def cancel(request: UserRequest, run_id: UUID) -> HttpResponse:
+    run = find_run(request, run_id, Role.LAUNCHER)
+    actions.cancel(run, request.user)
+    return HttpResponse(status=204) if is_htmx(request) else redirect(run)
+
+
+@require_POST
+def edit(request: UserRequest, run_id: UUID) -> HttpResponse:
+    run, form = find_run(request, run_id, Role.LAUNCHER), request.POST
+    actions.edit(run, form.get("name", ""), form.get("experiment", ""), form.get("tags", "").split(","))
+    return _refreshed(request, run)
+
+
+@require_POST
+def archive(request: UserRequest, run_id: UUID) -> HttpResponse:
+    run = find_run(request, run_id, Role.LAUNCHER)
+    actions.set_archived(run, request.POST.get("archived") == "yes")
+    return _refreshed(request, run)
+
+
+@require_POST
+def delete(request: UserRequest, run_id: UUID) -> HttpResponse:
+    actions.delete(find_run(request, run_id, Role.ADMIN))
+    return redirect("home")
+
+
+@require_GET
+def edit_dialog(request: UserRequest, run_id: UUID) -> HttpResponse:
+    return render(request, "runs/edit_dialog.html", {"run": find_run(request, run_id, Role.LAUNCHER)})
+
+
+def _refreshed(request: UserRequest, run: Run) -> HttpResponse:
+    """The dialog opens over several pages, and returns to whichever it was."""
+    return HttpResponseClientRefresh() if is_htmx(request) else redirect(run)

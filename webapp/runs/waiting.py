@@ -1,0 +1,18 @@
+"""Why a job has not started."""
+
+from webapp.jobs.models import Job, Status, Worker
+
+
+def why_queued(job: Job) -> str:
+    workers = Worker.objects.serving(job.queue)
+    if not workers.exists():
+        return (
+            f"No worker is serving the {job.queue} queue. `turnlens up` starts one if Turnlens is installed "
+            "with its train extra."
+        )
+    if workers.idle().exists():
+        return "A worker is free, and should take it in a moment."
+    ahead = Job.objects.filter(queue=job.queue, status=Status.QUEUED, created_at__lt=job.created_at).count()
+    return f"Every {job.queue} worker is busy" + (
+        f", with {ahead} more ahead in the queue." if ahead else "; this is next."
+    )

@@ -1,0 +1,107 @@
+"""One supervised process of the stack, and the entry point that runs inside it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from webapp.stack import say
+
+_STEADY_SECONDS = 30
+"""A child that lived this long is restarted at once; one that keeps dying waits longer each time."""
+_LARGEST_LOG = 20 * 2**20
+
+
+class Child:
+    def __init__(self, name: str, arguments: list[str], logs: Path, pass_fds: tuple[int, ...] = ()) -> None:
+        self.name = name
+        self.log = logs / f"{name.replace(' ', '-')}.log"
+        self._arguments, self._pass_fds = arguments, pass_fds
+        self._delay = 0.0
+        self._restart_at: float | None = None
+        self._start()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def keep_alive(self) -> None:
+        if self.alive:
+            return
+        now = time.monotonic()
+        if self._restart_at is None:
+            self._delay = 0 if now - self._started_at > _STEADY_SECONDS else min(2 * self._delay + 0.5, 15)
+            self._restart_at = now + self._delay
+            say(
+                f"The {self.name} ended with status {self._process.returncode}; restarting it. See {self.log}"
+            )
+            self.wait_or_kill(0)
+        if now >= self._restart_at:
+            self._restart_at = None
+            self._start()
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def wait_or_kill(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        self._process.kill()
+        self._process.communicate()
+
+    def _start(self) -> None:
+        if self.log.exists() and self.log.stat().st_size > _LARGEST_LOG:
+            self.log.replace(self.log.with_suffix(".log.1"))
+        self._started_at = time.monotonic()
+        with self.log.open("ab") as log:
+            # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "webapp.stack.child", *self._arguments],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=self._pass_fds,
+                start_new_session=True,
+            )
+
+
+def _stop_when_supervisor_dies() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(10)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _serve(descriptor: str) -> None:
+    import socket
+
+    import uvicorn
+
+    # No access log: a sign-in link must not be written down.
+    config = uvicorn.Config(
+        "webapp.asgi:application",
+        lifespan="off",
+        access_log=False,
+        ws_max_size=4096,
+        timeout_graceful_shutdown=2,
+    )
+    uvicorn.Server(config).run([socket.socket(fileno=int(descriptor))])
+
+
+def _work(queue: str) -> None:
+    import django
+
+    django.setup()
+    from webapp.jobs.worker import work
+
+    work(queue)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_stop_when_supervisor_dies, daemon=True).start()
+    {"web": _serve, "worker": _work}[sys.argv[1]](sys.argv[2])

@@ -1,0 +1,156 @@
+"""Starts the stack, restarts what dies, and stops it all."""
+
+import contextlib
+import errno
+import fcntl
+import http.client
+import os
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psycopg
+from django.db import connections
+
+from rollouts.errors import Refusal
+from trainer.process import missing_training_libraries
+from webapp.stack import say
+from webapp.stack.child import Child
+from webapp.stack.database import make_home, open_database
+from webapp.stack.postgres import Postgres
+
+HOST = "127.0.0.1"
+DEFAULT_PORT = 8000
+_START_SECONDS = 120
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_stack(port: int) -> None:
+    folder = make_home()
+    queues = ["cpu"] if missing_training_libraries() else ["cpu", "gpu"]
+    os.environ["TURNLENS_QUEUES"] = ",".join(queues)
+    for number in _STOP_SIGNALS:
+        # nohup asks for SIGHUP to be ignored, and that must hold.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        listener = stack.enter_context(_only_instance(folder, port))
+        say(f"Starting Postgres; data is in {folder} ...")
+        server = stack.enter_context(open_database())
+        link = _prepare(listener.getsockname()[1])
+        say("Starting the workers and the web server ...")
+        children = stack.enter_context(_children(folder / "logs", queues, listener))
+        _wait_until_healthy(listener.getsockname()[1], children)
+        if "gpu" not in queues:
+            say(
+                "torch is not installed, so runs will wait. Install Turnlens with its `train` extra to train."
+            )
+        print(
+            f"\nTurnlens is running. Sign in with this link, and press Ctrl-C to stop:\n\n  {link}\n",
+            flush=True,
+        )
+        _supervise(children, server)
+    say("Stopped.")
+
+
+def last_port(folder: Path) -> int:
+    with contextlib.suppress(OSError, ValueError):
+        return int((folder / "up.lock").read_text())
+    return DEFAULT_PORT
+
+
+def _interrupt(number: int, frame: object) -> None:
+    # A second Ctrl-C must not cut the shutdown short: that is what would leave processes behind.
+    for one in _STOP_SIGNALS:
+        signal.signal(one, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _only_instance(folder: Path, port: int) -> Iterator[socket.socket]:
+    """The port is held here, so that requests wait rather than fail while the web server restarts."""
+    with (folder / "up.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refusal(
+                f"already running at http://{HOST}:{last_port(folder)}/ with the data in {folder}. "
+                "`turnlens link` prints a sign-in link"
+            ) from None
+        try:
+            listener = socket.create_server((HOST, port), backlog=1024)
+        except OSError as error:
+            cause = (
+                "is already in use"
+                if error.errno == errno.EADDRINUSE
+                else f"cannot be used ({error.strerror})"
+            )
+            raise Refusal(f"port {port} {cause}; choose another with --port, or `make run PORT=N`") from None
+        with listener:
+            lock.truncate(0)
+            print(listener.getsockname()[1], file=lock, flush=True)
+            yield listener
+
+
+def _prepare(port: int) -> str:
+    # These need Django to be set up.
+    from webapp.accounts.actions import local_admin, sign_in_path
+    from webapp.celery import declare_queues
+    from webapp.jobs.actions import forget_local_workers
+
+    declare_queues()
+    forget_local_workers()
+    link = f"http://{HOST}:{port}{sign_in_path(local_admin())}"
+    connections.close_all()
+    return link
+
+
+@contextlib.contextmanager
+def _children(logs: Path, queues: list[str], listener: socket.socket) -> Iterator[list[Child]]:
+    children: list[Child] = []
+    try:
+        children.append(Child("web server", ["web", str(listener.fileno())], logs, (listener.fileno(),)))
+        children.extend(Child(f"{queue} worker", ["worker", queue], logs) for queue in queues)
+        yield children
+    finally:
+        for child in children:
+            child.ask_to_stop()
+        for child in children:
+            child.wait_or_kill(8)
+
+
+def _wait_until_healthy(port: int, children: list[Child]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _healthy(port):
+        for child in children:
+            if not child.alive:
+                last_line = child.log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise Refusal(f"the {child.name} did not start: {last_line} (see {child.log})")
+        if time.monotonic() > deadline:
+            raise Refusal(f"not healthy after {_START_SECONDS} s; see the logs in {children[0].log.parent}")
+        time.sleep(0.1)
+
+
+def _healthy(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/healthz")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _supervise(children: list[Child], server: Postgres | None) -> None:
+    while True:
+        time.sleep(0.25)
+        for child in children:
+            child.keep_alive()
+        if server and not server.is_running():
+            say("Postgres ended; restarting it.")
+            try:
+                server.start()
+            except (Refusal, psycopg.Error) as error:
+                say(str(error))
+                time.sleep(2)

@@ -1,0 +1,1 @@
+"""Episodes: storing them, searching them and reading them."""

@@ -1,0 +1,49 @@
+"""Changes to stored episodes other than growing them, which is `ingest`'s."""
+
+from django.db.models import F
+
+from rollouts.episode import StopReason
+from rollouts.errors import Refusal
+from webapp.accounts.models import Project
+from webapp.celery import send_after_commit
+from webapp.cleaning import clean_text
+from webapp.live.actions import announce
+from webapp.runs.models import Run
+from webapp.transcripts.models import SavedFilter
+
+_DELETE_BATCH = 2000
+
+
+def interrupt_open_episodes(run: Run) -> None:
+    """Seal what was being played when the trainer ended. Its turns so far stay."""
+    if ids := list(run.episodes.filter(stop_reason="").values_list("id", flat=True)):
+        run.episodes.filter(id__in=ids).update(stop_reason=StopReason.INTERRUPTED)
+        run.groups.filter(trained=None).update(trained=False, skip_reason="the run stopped first")
+        announce(run.id, "episodes", *ids)
+        send_after_commit("transcripts.index", queue="cpu")
+
+
+def supersede(run: Run, first_step: int) -> None:
+    """Marked rather than deleted, since someone may have annotated them."""
+    run.groups.filter(step__gte=first_step).update(superseded=True)
+    count = run.episodes.filter(step__gte=first_step, superseded=False).update(superseded=True)
+    Run.objects.filter(id=run.id).update(episode_count=F("episode_count") - count)
+    announce(run.id, "episodes")
+
+
+def delete_episodes(run: Run) -> None:
+    """In batches, since Django loads every row that it deletes."""
+    while ids := list(run.episodes.values_list("id", flat=True)[:_DELETE_BATCH]):
+        run.episodes.filter(id__in=ids).only("id").delete()
+
+
+def save_filter(project: Project, name: str, query: str) -> None:
+    """A name that is taken gets the new filter."""
+    name = " ".join(clean_text(name).split())
+    if not 0 < len(name) <= 80:
+        raise Refusal("A filter needs a name of at most 80 characters.")
+    project.saved_filters.update_or_create(name=name, defaults={"query": query})
+
+
+def delete_filter(saved: SavedFilter) -> None:
+    saved.delete()

@@ -1,0 +1,173 @@
+"""Which episodes a list holds, and in what order. All of it lives in the URL's query string."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+from django import forms
+from django.db.models import Exists, F, FloatField, Func, OuterRef, Q, QuerySet, Subquery, TextField, Value
+from django.db.models.expressions import Combinable
+from django.db.models.functions import Cast, NullIf
+
+from rollouts.episode import StopReason
+from webapp.review.models import Annotation
+from webapp.transcripts.models import Episode, Split, Task
+from webapp.transcripts.search import matching_ids
+
+COUNT_LIMIT = 1000
+
+_SORTS = {
+    "id": "Newest",
+    "step": "Step",
+    "task": "Task",
+    "reward": "Reward",
+    "advantage": "Advantage",
+    "score": "The score named",
+    "turns": "Turns",
+    "calls": "Tool calls",
+    "tool": "Tools called",
+    "errors": "Tool errors",
+    "stop": "Stop reason",
+    "label": "Label",
+}
+_COLUMNS = {"task": "task__key", "turns": "turn_count", "calls": "call_count", "errors": "error_count"}
+_PLAIN_FILTERS = {
+    "step_from": "step__gte",
+    "step_to": "step__lte",
+    "reward_min": "reward__gte",
+    "reward_max": "reward__lte",
+    "advantage_min": "advantage__gte",
+    "advantage_max": "advantage__lte",
+    "split": "split",
+    "stop": "stop_reason",
+}
+
+
+def _choice(choices: dict[str, str], blank: str = "Any") -> forms.ChoiceField:
+    return forms.ChoiceField(required=False, choices={"": blank, **choices})
+
+
+class EpisodeFilter(forms.Form):
+    q = forms.CharField(required=False, max_length=500, strip=False)
+    step_from = forms.IntegerField(required=False, min_value=0, max_value=2**31 - 1)
+    step_to = forms.IntegerField(required=False, min_value=0, max_value=2**31 - 1)
+    split = _choice({Split.TRAIN: "Training", Split.EVAL: "Held-out"})
+    task = forms.CharField(required=False, max_length=500)
+    reward_min = forms.FloatField(required=False)
+    reward_max = forms.FloatField(required=False)
+    advantage_min = forms.FloatField(required=False)
+    advantage_max = forms.FloatField(required=False)
+    score = forms.CharField(required=False, max_length=200)
+    score_min = forms.FloatField(required=False)
+    score_max = forms.FloatField(required=False)
+    tool = forms.CharField(required=False, max_length=200)
+    tool_errors = _choice({"yes": "Some", "no": "None"})
+    stop = _choice({reason: reason.replace("_", " ").capitalize() for reason in StopReason})
+    label = forms.CharField(required=False, max_length=50)
+    superseded = forms.BooleanField(required=False)
+    sort = _choice({key: text for key, text in _SORTS.items() if key != "id"}, blank=_SORTS["id"])
+    order = _choice({"asc": "Ascending"}, blank="Descending")
+
+    def clean(self) -> None:
+        wanted = self.cleaned_data
+        uses_score = wanted.get("sort") == "score" or any(
+            wanted.get(k) is not None for k in ("score_min", "score_max")
+        )
+        if uses_score and not wanted.get("score"):
+            self.add_error("score", "Name the score to filter or sort by.")
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in self.cleaned_data.items()
+            if value is not False and value not in (None, "")
+        }
+
+    @property
+    def query(self) -> str:
+        return urlencode({key: "on" if value is True else value for key, value in self.chosen.items()})
+
+    def ids(
+        self, scope: QuerySet[Episode], limit: int, after: Episode | None = None, *, backwards: bool = False
+    ) -> list[int]:
+        """The ids that follow an episode in the list, or precede it, the nearest first."""
+        ascending = (self.chosen.get("order") == "asc") != backwards
+        episodes = self._narrow(scope).alias(key=self._sort_key())
+        if after is not None:
+            episodes = episodes.filter(self._beyond(after, ascending, backwards))
+        nulls: dict[str, Any] = {"nulls_first" if backwards else "nulls_last": True}
+        keys = (
+            [F("key").asc(**nulls) if ascending else F("key").desc(**nulls)] if "sort" in self.chosen else []
+        )
+        ordered = episodes.order_by(*keys, "id" if ascending else "-id")
+        if text := self.chosen.get("q"):
+            return matching_ids(ordered, text, limit)
+        return list(ordered.values_list("id", flat=True)[:limit])
+
+    def _narrow(self, episodes: QuerySet[Episode]) -> QuerySet[Episode]:
+        wanted = self.chosen
+        conditions = {lookup: wanted[key] for key, lookup in _PLAIN_FILTERS.items() if key in wanted}
+        if "superseded" not in wanted:
+            conditions["superseded"] = False
+        if "task" in wanted:
+            conditions["task__in"] = Task.objects.filter(key=wanted["task"])
+        if "tool" in wanted:
+            conditions["tools_called__contains"] = [wanted["tool"]]
+        if "tool_errors" in wanted:
+            conditions["error_count__gt" if wanted["tool_errors"] == "yes" else "error_count"] = 0
+        if "label" in wanted:
+            episodes = episodes.filter(_labelled(wanted["label"]))
+        if "score" in wanted:
+            episodes = episodes.alias(total=self._score())
+            bounds = (("score_min", "total__gte"), ("score_max", "total__lte"))
+            conditions |= {lookup: wanted[key] for key, lookup in bounds if key in wanted} or {
+                "total__isnull": False
+            }
+        return episodes.filter(**conditions)
+
+    def _score(self) -> Cast:
+        # A key transform would take a name made of digits for an array index.
+        text = Func(
+            F("score_totals"),
+            Value(self.chosen["score"]),
+            template="(%(expressions)s)",
+            arg_joiner=" ->> ",
+            output_field=TextField(),
+        )
+        return Cast(text, FloatField())
+
+    def _sort_key(self) -> Combinable:
+        match self.chosen.get("sort", "id"):
+            case "score":
+                return self._score()
+            case "label":
+                names = Annotation.objects.standing().filter(episode=OuterRef("id")).order_by("label__name")
+                return Subquery(names.values("label__name")[:1])
+            case "tool":
+                return Cast("tools_called", TextField())
+            case "stop":
+                return NullIf("stop_reason", Value(""))
+            case other:
+                return F(_COLUMNS.get(other, other))
+
+    def _beyond(self, episode: Episode, ascending: bool, backwards: bool) -> Q:
+        """Episodes that lack the sorted value come last in either order."""
+        further = "gt" if ascending else "lt"
+        by_id = Q(**{f"id__{further}": episode.id})
+        if "sort" not in self.chosen:
+            return by_id
+        value = (
+            Episode.objects.annotate(key=self._sort_key()).values_list("key", flat=True).get(id=episode.id)
+        )
+        absent = Q(key__isnull=True)
+        if value is None:
+            return (absent & by_id) | ~absent if backwards else absent & by_id
+        present = Q(**{f"key__{further}": value}) | (Q(key=value) & by_id)
+        return present if backwards else present | absent
+
+
+def _labelled(label: str) -> Combinable:
+    annotations = Annotation.objects.standing().filter(episode=OuterRef("id"))
+    if label in ("any", "none"):
+        return Exists(annotations) if label == "any" else ~Exists(annotations)
+    return Exists(annotations.filter(label__key=label))

@@ -1,0 +1,168 @@
+"""The one way in for episodes. It adds what is new, so any batch can be sent again."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+from uuid import UUID
+
+from django.db import transaction
+from django.db.models import F
+
+from rollouts import episode as records
+from rollouts.errors import Refusal
+from webapp.celery import send_after_commit
+from webapp.cleaning import clean_json, clean_text
+from webapp.live.actions import announce
+from webapp.runs.models import Run
+from webapp.transcripts import models
+from webapp.transcripts.packing import pack
+from webapp.transcripts.summary import refresh_summaries
+
+Shared = TypeVar("Shared", models.Task, models.Opening)
+Placed = tuple[records.Episode, models.Group | None]
+
+_MAX_NAME = 200
+
+
+@transaction.atomic
+def ingest(run: Run, groups: Sequence[records.Group] = (), episodes: Sequence[records.Episode] = ()) -> None:
+    """Store groups, and episodes that belong to none. An episode may come in parts, its opening first."""
+    # One ingest at a time for each run, so that what was found missing is still missing when it is added.
+    Run.objects.select_for_update(no_key=True).values("id").get(id=run.id)
+    stored = _store_groups(run, groups)
+    placed: list[Placed] = [(episode, stored[group.id]) for group in groups for episode in group.episodes]
+    placed += [(episode, None) for episode in episodes]
+    rows = _store_episodes(run, placed)
+    parts = [(rows[episode.id], episode) for episode, _ in placed]
+    unsealed = [(row, episode) for row, episode in parts if not row.stop_reason]
+    _store_turns(unsealed)
+    _store_judgements(parts)
+    _seal(unsealed)
+    refresh_summaries([row.id for row in rows.values()])
+    announce(run.id, "episodes", *(row.id for row in rows.values()))
+
+
+def _store_shared(model: type[Shared], run: Run, contents: Sequence[dict[str, Any]]) -> list[int]:
+    """The id of each content's row, which every run in the project shares."""
+    digests = [hashlib.sha256(json.dumps(one, sort_keys=True).encode()).hexdigest() for one in contents]
+    by_digest = dict(zip(digests, contents, strict=True))
+    # Sorted, so that two runs adding the same rows cannot deadlock.
+    rows = [
+        model(project_id=run.project_id, digest=key, **clean_json(by_digest[key]))
+        for key in sorted(by_digest)
+    ]
+    model.objects.bulk_create(rows, ignore_conflicts=True)
+    ids = dict(model.objects.filter(project=run.project_id, digest__in=by_digest).values_list("digest", "id"))
+    return [ids[digest] for digest in digests]
+
+
+def _store_groups(run: Run, groups: Sequence[records.Group]) -> dict[UUID, models.Group]:
+    rows = models.Group.objects.in_bulk([group.id for group in groups], field_name="uuid")
+    _check_ownership(run, rows.values())
+    new = list({group.id: group for group in groups if group.id not in rows}.values())
+    tasks = [{"key": one.task.id, "prompt": one.task.prompt, "grading": one.task.grading} for one in new]
+    for group, task_id in zip(new, _store_shared(models.Task, run, tasks), strict=True):
+        fields = group.model_dump(include={"step", "split", "policy_version"})
+        rows[group.id] = models.Group(
+            uuid=group.id, project_id=run.project_id, run=run, task_id=task_id, **fields
+        )
+    decided = []
+    for group in groups:
+        row = rows[group.id]
+        if row.trained is None and group.trained is not None:
+            row.trained, row.skip_reason = group.trained, clean_text(group.skip_reason)
+            decided += [row] if row.pk else []
+    models.Group.objects.bulk_update(decided, ["trained", "skip_reason"])
+    models.Group.objects.bulk_create(rows[group.id] for group in new)
+    return rows
+
+
+def _store_episodes(run: Run, placed: Sequence[Placed]) -> dict[UUID, models.Episode]:
+    rows = models.Episode.objects.in_bulk([episode.id for episode, _ in placed], field_name="uuid")
+    _check_ownership(run, rows.values())
+    new: dict[UUID, Placed] = {}
+    for episode, group in placed:
+        if episode.id not in rows:
+            new.setdefault(episode.id, (episode, group))
+    openings = _store_shared(models.Opening, run, [_opening(episode) for episode, _ in new.values()])
+    for (episode, group), opening_id in zip(new.values(), openings, strict=True):
+        fields = (
+            {"group": group, "task_id": group.task_id, "step": group.step, "split": group.split}
+            if group
+            else {}
+        )
+        rows[episode.id] = models.Episode(
+            uuid=episode.id,
+            project_id=run.project_id,
+            run=run,
+            opening_id=opening_id,
+            parent=episode.parent,
+            metadata=clean_json(episode.metadata),
+            **fields,
+        )
+    created = models.Episode.objects.bulk_create(rows[uuid] for uuid in new)
+    models.Unindexed.objects.bulk_create(models.Unindexed(episode=row) for row in created)
+    Run.objects.filter(id=run.id).update(episode_count=F("episode_count") + len(created))
+    return rows
+
+
+def _opening(episode: records.Episode) -> dict[str, Any]:
+    request = next((message.content for message in reversed(episode.messages) if message.role == "user"), "")
+    return {**episode.model_dump(include={"messages", "tools"}), "request": request}
+
+
+def _check_ownership(run: Run, rows: Iterable[models.Group | models.Episode]) -> None:
+    for row in rows:
+        if row.run_id != run.id:
+            raise Refusal(f"the id {row.uuid} is already used in another run")
+
+
+def _store_turns(parts: Sequence[tuple[models.Episode, records.Episode]]) -> None:
+    turns, calls = [], []
+    for row, episode in parts:
+        for turn in episode.turns:
+            fields = clean_json(turn.model_dump())
+            for position, call in enumerate(fields.pop("tool_calls")):
+                calls.append(models.ToolCall(episode_id=row.id, turn=turn.index, position=position, **call))
+            turns.append(models.Turn(episode_id=row.id, **fields))
+    models.Turn.objects.bulk_create(turns, ignore_conflicts=True)
+    models.ToolCall.objects.bulk_create(calls, ignore_conflicts=True)
+
+
+def _store_judgements(parts: Sequence[tuple[models.Episode, records.Episode]]) -> None:
+    """Scores, advantages and tokens may follow an episode that is already sealed."""
+    scores = (_score(row, score) for row, episode in parts for score in episode.scores)
+    advantages = (
+        models.Advantage(episode_id=row.id, **_named(advantage.model_dump(), "estimator"))
+        for row, episode in parts
+        for advantage in episode.advantages
+        if math.isfinite(advantage.value)
+    )
+    tokens = (pack(row.id, episode.tokens) for row, episode in parts if episode.tokens)
+    models.Score.objects.bulk_create(scores, ignore_conflicts=True)
+    models.Advantage.objects.bulk_create(advantages, ignore_conflicts=True)
+    models.TokenArrays.objects.bulk_create(tokens, ignore_conflicts=True)
+
+
+def _score(row: models.Episode, score: records.Score) -> models.Score:
+    fields = _named(score.model_dump(), "name", "source")
+    if fields["weight"] is None or (score.status == "ok" and fields["value"] is None):
+        reason = f"not a number: value {score.value}, weight {score.weight}"
+        fields |= {"status": "failed", "value": None, "weight": fields["weight"] or 0, "reason": reason}
+    return models.Score(episode_id=row.id, **fields)
+
+
+def _named(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    cleaned: dict[str, Any] = clean_json(fields)
+    return cleaned | {name: cleaned[name][:_MAX_NAME] for name in names}
+
+
+def _seal(parts: Sequence[tuple[models.Episode, records.Episode]]) -> None:
+    reasons = {episode.stop_reason for _, episode in parts if episode.stop_reason}
+    for reason in reasons:
+        ids = [row.id for row, episode in parts if episode.stop_reason == reason]
+        models.Episode.objects.filter(id__in=ids).update(stop_reason=reason)
+    if reasons:
+        send_after_commit("transcripts.index", queue="cpu")

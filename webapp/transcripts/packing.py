@@ -1,0 +1,31 @@
+"""Token arrays as stored: little-endian int32 ids, float32 logprobs, and each id's text as deflated JSON."""
+
+import json
+import zlib
+
+import numpy as np
+
+from rollouts.episode import Tokens, TokenSpan
+from webapp.transcripts.models import TokenArrays
+
+
+def pack(episode_id: int, tokens: Tokens) -> TokenArrays:
+    return TokenArrays(
+        episode_id=episode_id,
+        ids=np.array(tokens.ids, "<i4").tobytes(),
+        logprobs=np.array([value for span in tokens.spans for value in span.logprobs], "<f4").tobytes(),
+        spans=[[span.turn, span.start, span.end] for span in tokens.spans],
+        pieces=zlib.compress(json.dumps(tokens.pieces).encode(), 1),
+    )
+
+
+def unpack(arrays: TokenArrays) -> Tokens:
+    logprobs = iter(np.frombuffer(arrays.logprobs, "<f4").tolist())
+    return Tokens(
+        ids=np.frombuffer(arrays.ids, "<i4").tolist(),
+        spans=[
+            TokenSpan(turn=turn, start=start, logprobs=[next(logprobs) for _ in range(start, end)])
+            for turn, start, end in arrays.spans
+        ],
+        pieces=json.loads(zlib.decompress(arrays.pieces)),
+    )

@@ -1,0 +1,176 @@
+"""An episode's turns, prepared for its page."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from django.utils.safestring import SafeString
+
+from webapp.review.models import Annotation
+from webapp.transcripts import markup
+from webapp.transcripts.models import Advantage, Episode, Score, ToolCall, Turn
+
+FOLD_CHARACTERS = 2500
+FOLD_LINES = 40
+
+
+@dataclass(frozen=True)
+class Field:
+    """One stored text. Its key names it in links to a span and in requests for the whole of it."""
+
+    key: str
+    text: str
+    label: str = ""
+    language: str = ""
+    as_markdown: bool = False
+
+    @property
+    def shown(self) -> str:
+        head = "\n".join(self.text[:FOLD_CHARACTERS].split("\n")[:FOLD_LINES])
+        # A fold that hides next to nothing only costs a click.
+        return self.text if len(self.text) - len(head) < 200 else head
+
+    @property
+    def folded(self) -> int:
+        return len(self.text) - len(self.shown)
+
+    def html(self, *, whole: bool = False) -> SafeString:
+        text = self.text if whole else self.shown
+        fits = self.as_markdown and len(text) <= markup.LONGEST_HIGHLIGHTED
+        return markup.markdown(text) if fits else markup.verbatim(text, self.language)
+
+
+@dataclass(frozen=True)
+class CallView:
+    call: ToolCall
+    arguments: Field
+    code: list[Field]
+    result: Field | None
+
+
+@dataclass
+class Pay:
+    """What stands beside a turn, or beside the episode's end."""
+
+    scores: list[Score] = field(default_factory=list)
+    advantage: Advantage | None = None
+
+    @property
+    def reward(self) -> float | None:
+        paid = [score.paid for score in self.scores if score.role == "reward" and score.paid is not None]
+        return sum(paid) if paid else None
+
+
+@dataclass(frozen=True)
+class TurnView:
+    turn: Turn
+    said: list[Field]
+    calls: list[CallView]
+    replies: list[Field]
+    pay: Pay
+    flags: list[Annotation]
+
+    @property
+    def number(self) -> int:
+        return self.turn.index + 1
+
+    def fields(self) -> Iterator[Field]:
+        yield from (*self.said, *self.replies)
+        for call in self.calls:
+            yield from (call.arguments, *call.code, *filter(None, [call.result]))
+
+
+def turn_views(episode: Episode, start: int, stop: int, *, as_markdown: bool = False) -> list[TurnView]:
+    turns = list(episode.turns.filter(index__gte=start, index__lt=stop).order_by("index"))
+    calls: dict[int, list[ToolCall]] = defaultdict(list)
+    for call in episode.tool_calls.filter(turn__gte=start, turn__lt=stop).order_by("position"):
+        calls[call.turn].append(call)
+    pay, flags = pay_by_turn(episode, range(start, stop)), flags_by_turn(episode)
+    return [
+        _turn_view(turn, calls[turn.index], pay[turn.index], flags[turn.index], as_markdown) for turn in turns
+    ]
+
+
+def pay_by_turn(episode: Episode, turns: range) -> dict[int | None, Pay]:
+    """Of these turns, and under None of the episode as a whole."""
+    pay: dict[int | None, Pay] = defaultdict(Pay)
+    scores = episode.scores.current().exclude(turn__lt=turns.start).exclude(turn__gte=turns.stop)
+    for score in scores.order_by("-role", "id"):
+        pay[score.turn].scores.append(score)
+    for advantage in episode.advantages.filter(turn__gte=turns.start, turn__lt=turns.stop):
+        pay[advantage.turn].advantage = advantage
+    return pay
+
+
+def flags_by_turn(episode: Episode) -> dict[int | None, list[Annotation]]:
+    """A turn whose flags were all retracted has an empty list, so that live pages clear it."""
+    flags: dict[int | None, list[Annotation]] = defaultdict(list)
+    for annotation in episode.annotations.select_related("author", "label"):
+        flags[annotation.turn] += [] if annotation.retracted_at else [annotation]
+    return flags
+
+
+def opening_fields(episode: Episode, *, as_markdown: bool = False) -> list[Field]:
+    fields = []
+    for index, message in enumerate(episode.opening.messages):
+        if message["content"] or not message["tool_calls"]:
+            fields.append(
+                Field(f"message.{index}", message["content"], message["role"], as_markdown=as_markdown)
+            )
+        for position, call in enumerate(message["tool_calls"]):
+            fields.append(
+                Field(f"message.{index}.arguments.{position}", call["arguments"], f"calls {call['name']}")
+            )
+            if call["result"] is not None:
+                fields.append(Field(f"message.{index}.result.{position}", call["result"], "result"))
+    return fields + _context_fields(episode)
+
+
+def _context_fields(episode: Episode) -> list[Field]:
+    parts = {
+        "tools": ("tool definitions", episode.opening.tools),
+        "grading": (
+            "grading data, which the policy never sees",
+            episode.task.grading if episode.task else None,
+        ),
+        "metadata": ("metadata", episode.metadata),
+    }
+    return [
+        Field(key, json.dumps(value, indent=2, ensure_ascii=False), label, "json")
+        for key, (label, value) in parts.items()
+        if value
+    ]
+
+
+def _turn_view(
+    turn: Turn, calls: Sequence[ToolCall], pay: Pay, flags: list[Annotation], as_markdown: bool
+) -> TurnView:
+    said = (("reasoning", turn.reasoning), ("text", turn.text))
+    return TurnView(
+        turn,
+        [Field(name, text, name, as_markdown=as_markdown) for name, text in said if text],
+        [_call_view(call) for call in calls],
+        [
+            Field(f"reply.{index}", reply["content"], reply["role"], as_markdown=as_markdown)
+            for index, reply in enumerate(turn.replies)
+        ],
+        pay,
+        flags,
+    )
+
+
+def _call_view(call: ToolCall) -> CallView:
+    language = markup.tool_language(call.name, call.arguments)
+    code = enumerate(markup.code_arguments(call.name, call.arguments))
+    return CallView(
+        call,
+        Field(f"arguments.{call.position}", call.arguments, language=language),
+        [
+            Field(f"code.{call.position}.{n}", text, f"{name}, unescaped", kind)
+            for n, (name, text, kind) in code
+        ],
+        None
+        if call.result is None
+        else Field(f"result.{call.position}", call.result, "error" if call.error else "result"),
+    )

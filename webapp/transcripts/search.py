@@ -1,0 +1,126 @@
+"""Case-insensitive substring search over an episode's request, reasoning, text, calls and results.
+
+`episode_text(id)`, a database function from this app's migrations, is that text in lower case. Matching it
+with LIKE is several times faster than ILIKE, which would fold every document again for every search.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import connection
+from django.db.models import QuerySet
+from django.db.models.expressions import RawSQL
+
+from webapp.transcripts.models import Episode
+
+_INDEX_BATCH = 200
+_SAMPLE = 400
+"""Episodes that are read first, to learn whether the text is common."""
+_COMMON = 0.05
+_LONGEST_WALK = 25_000
+_MARGIN = 60
+
+_INDEX = """
+WITH taken AS (
+    DELETE FROM transcripts_unindexed WHERE episode_id IN (
+        SELECT episode_id FROM transcripts_unindexed u JOIN transcripts_episode e ON e.id = u.episode_id
+        WHERE e.stop_reason <> '' ORDER BY episode_id LIMIT %s FOR UPDATE OF u SKIP LOCKED
+    ) RETURNING episode_id
+)
+INSERT INTO transcripts_searchtext (episode_id, text) SELECT episode_id, episode_text(episode_id) FROM taken
+"""
+# OFFSET 0 keeps the planner from testing every episode before it sorts them.
+_WALK = """
+SELECT id FROM ({ordered} OFFSET 0) listed (id)
+WHERE coalesce((SELECT text FROM transcripts_searchtext WHERE episode_id = listed.id), episode_text(listed.id))
+    LIKE lower(%s)
+LIMIT %s
+"""
+_LOOK_UP = "SELECT episode_id FROM transcripts_searchtext WHERE text LIKE lower(%s)"
+_SNIPPETS = """
+SELECT DISTINCT ON (episode_id) episode_id, turn, field, start - greatest(start - %(margin)s, 1),
+    substr(body, greatest(start - %(margin)s, 1), 2 * %(margin)s + length(%(text)s))
+FROM (
+    SELECT episode_id, index, field, body FROM transcripts_turn, LATERAL (
+        VALUES ('reasoning', reasoning), ('text', text), ('reply', message_text(replies))
+    ) fields (field, body) WHERE episode_id = ANY(%(ids)s)
+    UNION ALL
+    SELECT episode_id, turn, field, body FROM transcripts_toolcall, LATERAL (
+        VALUES ('tool', name), ('arguments', arguments), ('result', result)
+    ) fields (field, body) WHERE episode_id = ANY(%(ids)s)
+    UNION ALL
+    SELECT e.id, NULL, 'request', request FROM transcripts_episode e
+    JOIN transcripts_opening o ON o.id = e.opening_id WHERE e.id = ANY(%(ids)s)
+) fields (episode_id, turn, field, body), LATERAL strpos(lower(body), lower(%(text)s)) start
+WHERE start > 0 ORDER BY episode_id, turn
+"""
+
+
+@dataclass(frozen=True)
+class Snippet:
+    turn_number: int | None
+    field: str
+    before: str
+    match: str
+    after: str
+
+
+def index_some() -> int:
+    """Index a batch of sealed episodes, and say how many there were."""
+    with connection.cursor() as cursor:
+        cursor.execute(_INDEX, [_INDEX_BATCH])
+        return int(cursor.rowcount)
+
+
+def matching_ids(ordered: QuerySet[Episode], text: str, limit: int) -> list[int]:
+    """The first of these episodes that contain the text.
+
+    Common text is found soonest by reading episodes in order, and rare text by the trigram index. The
+    planner cannot tell which this is, since it keeps no statistics on long values.
+    """
+    pattern = "%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%"
+    if not re.search(r"[^\W_]{3}", text):
+        return _walk(ordered, pattern, limit)  # it may have no trigram to look up
+    found = _walk(ordered[:_SAMPLE], pattern, limit)
+    if len(found) == limit or not ordered[_SAMPLE:].exists():
+        return found
+    if len(found) >= _COMMON * _SAMPLE:
+        found = _walk(ordered[:_LONGEST_WALK], pattern, limit)
+        if len(found) == limit:
+            return found
+    # In this order, an episode that is indexed meanwhile is found twice rather than missed.
+    ids = _walk(ordered.filter(unindexed__isnull=False), pattern, limit) + _ids(_LOOK_UP, [pattern])
+    return list(
+        ordered.filter(id__in=RawSQL("SELECT unnest(%s::bigint[])", [ids])).values_list("id", flat=True)[
+            :limit
+        ]
+    )
+
+
+def snippets(episode_ids: Sequence[int], text: str) -> dict[int, Snippet]:
+    """Each episode's first match, in its own case."""
+    with connection.cursor() as cursor:
+        cursor.execute(_SNIPPETS, {"ids": list(episode_ids), "text": text, "margin": _MARGIN})
+        return {
+            episode_id: Snippet(
+                None if turn is None else turn + 1,
+                field,
+                body[:at],
+                body[at : at + len(text)],
+                body[at + len(text) :],
+            )
+            for episode_id, turn, field, at, body in cursor.fetchall()
+        }
+
+
+def _walk(ordered: QuerySet[Episode], pattern: str, limit: int) -> list[int]:
+    sql, parameters = ordered.values_list("id").query.sql_with_params()
+    return _ids(_WALK.format(ordered=sql), [*parameters, pattern, limit])
+
+
+def _ids(sql: str, parameters: list[Any]) -> list[int]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, parameters)
+        return [row[0] for row in cursor.fetchall()]

@@ -1,0 +1,56 @@
+"""An episode's exact tokens, prepared for its token view."""
+
+from bisect import bisect
+from typing import NamedTuple
+
+from webapp import formats
+from webapp.transcripts.models import Episode, TokenArrays
+from webapp.transcripts.packing import unpack
+
+_SURPRISE_STEPS = (0.1, 0.7, 2.3)
+"""In nats: probabilities of about 90%, 50% and 10%."""
+
+
+class TokenView(NamedTuple):
+    position: int
+    id: int
+    piece: str
+    turn_number: int | None = None
+    """None for a token that the policy did not sample."""
+    logprob: float | None = None
+    advantage: float | None = None
+    starts_turn: bool = False
+
+    @property
+    def classes(self) -> str:
+        if self.logprob is None:
+            return "masked"
+        return f"sampled {formats.tint(self.advantage)} surprise-{bisect(_SURPRISE_STEPS, -self.logprob)}"
+
+    @property
+    def description(self) -> str:
+        where = f"position {self.position}, id {self.id}"
+        if self.logprob is None:
+            return f"{where}, not sampled: loss mask 0"
+        mask = "loss mask 1" if self.advantage is not None else "no advantage, so not in the loss"
+        logprob, advantage = formats.number(self.logprob, 4), formats.signed(self.advantage, 4)
+        return f"{where}, turn {self.turn_number}, {mask}, logprob {logprob}, advantage {advantage}"
+
+
+def token_views(episode: Episode) -> list[TokenView]:
+    arrays = TokenArrays.objects.filter(episode=episode).first()
+    if arrays is None:
+        return []
+    tokens = unpack(arrays)
+    pieces = (
+        tokens.pieces if len(tokens.pieces) == len(tokens.ids) else [f"[{token}]" for token in tokens.ids]
+    )
+    views = [
+        TokenView(position, *token) for position, token in enumerate(zip(tokens.ids, pieces, strict=True))
+    ]
+    advantages = dict(episode.advantages.values_list("turn", "value"))
+    for span in tokens.spans:
+        for view, logprob in zip(views[span.start : span.end], span.logprobs, strict=False):
+            own = (span.turn + 1, logprob, advantages.get(span.turn), view.position == span.start)
+            views[view.position] = TokenView(*view[:3], *own)
+    return views

@@ -1,0 +1,111 @@
+from typing import Any, Literal
+from uuid import UUID
+
+from django.core.paginator import Paginator
+from django.http import Http404, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_GET
+
+from rollouts.errors import Refusal
+from webapp.accounts.access import UserRequest, find
+from webapp.transcripts.filters import EpisodeFilter
+from webapp.transcripts.live import later_turns, outline_of
+from webapp.transcripts.models import Episode
+from webapp.transcripts.reading import flags_by_turn, opening_fields, pay_by_turn, turn_views
+from webapp.transcripts.tokens import token_views
+
+FIRST_TURNS = 20
+"""Drawn with the page. Later turns are fetched as they come into view."""
+TOKENS_PER_PAGE = 4000
+
+
+@require_GET
+def episode(request: UserRequest, uuid: UUID) -> HttpResponse:
+    found = find(
+        Episode.objects.select_related("run", "project", "group", "task", "opening"), request.user, uuid=uuid
+    )
+    context = {
+        "episode": found,
+        "run": found.run,
+        "project": found.project,
+        "strip": outline_of(found),
+        "list_url": _list_url(request, found),
+        "view": request.GET.get("view", ""),
+        "pay": pay_by_turn(found, range(0))[None],
+        "flags": flags_by_turn(found)[None],
+    }
+    context |= _tokens(request, found) if context["view"] == "tokens" else _transcript(request, found)
+    return render(request, "transcripts/episode.html", context)
+
+
+@require_GET
+def turn(request: UserRequest, uuid: UUID, number: int) -> HttpResponse:
+    found = find(Episode.objects.all(), request.user, uuid=uuid)
+    for view in turn_views(found, number - 1, number, as_markdown=_wants_markdown(request)):
+        return render(request, "transcripts/episode_parts.html#turn", {"episode": found, "view": view})
+    raise Http404
+
+
+@require_GET
+def whole_field(request: UserRequest, uuid: UUID, number: int, key: str) -> HttpResponse:
+    """Turn 0 is the opening."""
+    found, as_markdown = find(Episode.objects.all(), request.user, uuid=uuid), _wants_markdown(request)
+    fields = [
+        field
+        for view in turn_views(found, number - 1, number, as_markdown=as_markdown)
+        for field in view.fields()
+    ]
+    for field in fields if number else opening_fields(found, as_markdown=as_markdown):
+        if field.key == key:
+            return HttpResponse(field.html(whole=True))
+    raise Http404
+
+
+@require_GET
+def neighbour(request: UserRequest, uuid: UUID, direction: Literal["next", "previous"]) -> HttpResponse:
+    """Looked up on the click rather than with the page, since a search can take a while."""
+    found, form = find(Episode.objects.all(), request.user, uuid=uuid), EpisodeFilter(request.GET)
+    if not form.is_valid():
+        raise Refusal("The filter in this address has an error.")
+    scope = Episode.objects.filter(
+        **{"project": found.project_id} if request.GET.get("in") == "project" else {"run": found.run_id}
+    )
+    for episode_id in form.ids(scope, 1, found, backwards=direction == "previous"):
+        return redirect(
+            f"{Episode.objects.get(id=episode_id).get_absolute_url()}?{request.GET.urlencode()}".rstrip("?")
+        )
+    raise Refusal(f"This is the {'last' if direction == 'next' else 'first'} episode of the list.")
+
+
+def _list_url(request: UserRequest, found: Episode) -> str:
+    """The list that the reader came from, with its filter."""
+    in_project = request.GET.get("in") == "project"
+    path = (
+        reverse("episodes", args=[found.project_id])
+        if in_project
+        else reverse("run-episodes", args=[found.run_id])
+    )
+    form = EpisodeFilter(request.GET)
+    return f"{path}?{form.query}" if form.is_valid() and form.query else path
+
+
+def _wants_markdown(request: UserRequest) -> bool:
+    return request.GET.get("view") == "markdown"
+
+
+def _transcript(request: UserRequest, found: Episode) -> dict[str, Any]:
+    as_markdown = _wants_markdown(request)
+    shown = 2**31 - 1 if "all" in request.GET else FIRST_TURNS
+    return {
+        "opening": opening_fields(found, as_markdown=as_markdown),
+        "turns": turn_views(found, 0, shown, as_markdown=as_markdown),
+        "later": later_turns(found, shown),
+    }
+
+
+def _tokens(request: UserRequest, found: Episode) -> dict[str, Any]:
+    tokens = token_views(found)
+    return {
+        "tokens": Paginator(tokens, TOKENS_PER_PAGE).get_page(request.GET.get("page")) if tokens else None
+    }

@@ -1,0 +1,107 @@
+from typing import Any
+from uuid import UUID
+
+from django import forms
+from django.db.models import F, QuerySet
+from django.db.models.functions import Coalesce, Left
+from django.http import HttpResponse, QueryDict
+from django.shortcuts import render
+from django.views.decorators.http import require_GET, require_POST
+from django_htmx.http import HttpResponseClientRefresh
+
+from rollouts.errors import Refusal
+from webapp.accounts.access import UserRequest, find, find_project
+from webapp.accounts.models import Project, Role
+from webapp.runs.live import page_context
+from webapp.runs.views.run import find_run
+from webapp.transcripts import actions
+from webapp.transcripts.filters import COUNT_LIMIT, EpisodeFilter
+from webapp.transcripts.models import Episode, SavedFilter
+from webapp.transcripts.search import snippets
+from webapp.transcripts.strips import strips_of
+
+PAGE_SIZE = 50
+CELLS = 8
+
+
+class Cursor(forms.Form):
+    """A page is named by its neighbour, so it stays put while a live run adds episodes."""
+
+    after = forms.UUIDField(required=False)
+    before = forms.UUIDField(required=False)
+
+
+@require_GET
+def run_episodes(request: UserRequest, run_id: UUID) -> HttpResponse:
+    run = find_run(request, run_id)
+    context = page_context(run, "episodes") | _listing(request, run.project, run.episodes.all(), "run")
+    return render(request, "transcripts/run_episodes.html", context)
+
+
+@require_GET
+def project_episodes(request: UserRequest, project_id: UUID | None = None) -> HttpResponse:
+    project = find_project(request.user, project_id)
+    context = {"project": project} | _listing(request, project, project.episodes.all(), "project")
+    return render(request, "transcripts/project_episodes.html", context)
+
+
+@require_POST
+def save_filter(request: UserRequest, project_id: UUID) -> HttpResponse:
+    project = find_project(request.user, project_id, Role.REVIEWER)
+    form = EpisodeFilter(QueryDict(request.POST.get("query", "")))
+    if not form.is_valid():
+        raise Refusal("This filter has an error, so it was not saved.")
+    actions.save_filter(project, request.POST.get("name", ""), form.query)
+    return HttpResponseClientRefresh()
+
+
+@require_POST
+def delete_filter(request: UserRequest, filter_id: UUID) -> HttpResponse:
+    actions.delete_filter(find(SavedFilter.objects.all(), request.user, Role.REVIEWER, id=filter_id))
+    return HttpResponseClientRefresh()
+
+
+def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], within: str) -> dict[str, Any]:
+    form = EpisodeFilter(request.GET, auto_id="filter-%s")
+    labels = [
+        ("", "Any or none"),
+        ("any", "Any"),
+        ("none", "None"),
+        *project.labels.values_list("key", "name"),
+    ]
+    context = {"form": form, "saved_filters": project.saved_filters.all(), "labels": labels}
+    if not form.is_valid():
+        return context
+    first = form.ids(scope, COUNT_LIMIT + 1)
+    ids, has_previous, has_next = _page(request, form, scope, first)
+    extra = {"run_name": F("run__name"), "prompt": Left(Coalesce("task__prompt", "opening__request"), 120)}
+    rows = Episode.objects.annotate(**extra).defer("metadata").in_bulk(ids)
+    strips = strips_of([rows[one] for one in ids if one in rows], CELLS)
+    found = snippets(ids, form.chosen["q"]) if "q" in form.chosen else {}
+    return context | {
+        "rows": [(strip, found.get(strip.episode.id)) for strip in strips],
+        "count": f"{COUNT_LIMIT:,}+" if len(first) > COUNT_LIMIT else f"{len(first):,}",
+        "within": within,
+        "keep": f"?in={within}&{form.query}".rstrip("&"),
+        "previous": strips[0].episode.uuid if has_previous and strips else None,
+        "next": strips[-1].episode.uuid if has_next and strips else None,
+        "tools": sorted({tool for strip in strips for tool in strip.episode.tools_called if tool}),
+        "scores": sorted({name for strip in strips for name in strip.episode.score_totals}),
+    }
+
+
+def _page(
+    request: UserRequest, form: EpisodeFilter, scope: QuerySet[Episode], first: list[int]
+) -> tuple[list[int], bool, bool]:
+    """A page's ids, and whether there are more before and after it."""
+    cursor = Cursor(request.GET)
+    cursor.is_valid()
+    uuid = cursor.cleaned_data.get("after") or cursor.cleaned_data.get("before")
+    neighbour = scope.filter(uuid=uuid).first() if uuid else None
+    backwards = not cursor.cleaned_data.get("after")
+    ids = form.ids(scope, PAGE_SIZE + 1, neighbour, backwards=backwards) if neighbour else []
+    if neighbour and not backwards:
+        return ids[:PAGE_SIZE], True, len(ids) > PAGE_SIZE
+    if len(ids) > PAGE_SIZE:
+        return ids[:PAGE_SIZE][::-1], True, True
+    return first[:PAGE_SIZE], False, len(first) > PAGE_SIZE

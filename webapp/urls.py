@@ -1,0 +1,57 @@
+from django.urls import path
+
+from webapp.accounts import views as accounts
+from webapp.api.app import api_urls
+from webapp.health import healthz
+from webapp.live.consumer import PageConsumer
+from webapp.review import views as review
+from webapp.runs.live import RunPage
+from webapp.runs.views import compare, home, launch, run
+from webapp.transcripts.live import EpisodePage
+from webapp.transcripts.views import episode, group, listing
+
+urlpatterns = [
+    path("", home.home, name="home"),
+    path("statuses", home.statuses, name="statuses"),
+    path("healthz", healthz, name="healthz"),
+    path("api/v1/", api_urls()),
+    path("sign-in/<str:signature>", accounts.sign_in, name="sign-in"),
+    path("signed-out", accounts.signed_out, name="signed-out"),
+    path("sign-out", accounts.sign_out, name="sign-out"),
+    path("launch", launch.launch, name="launch"),
+    path("compare", compare.compare, name="compare"),
+    path("projects/<uuid:project_id>/launch", launch.launch, name="launch"),
+    path("projects/<uuid:project_id>/demo", launch.start_demo, name="start-demo"),
+    path("projects/<uuid:project_id>/rename", home.rename_project, name="rename-project"),
+    path("projects/<uuid:project_id>/episodes", listing.project_episodes, name="episodes"),
+    path("projects/<uuid:project_id>/filters", listing.save_filter, name="save-filter"),
+    path("filters/<uuid:filter_id>/delete", listing.delete_filter, name="delete-filter"),
+    path("experiments/<uuid:experiment_id>/rename", home.rename_experiment, name="rename-experiment"),
+    path("runs/<uuid:run_id>", run.overview, name="run"),
+    path("runs/<uuid:run_id>/charts", run.charts, name="run-charts"),
+    path("runs/<uuid:run_id>/episodes", listing.run_episodes, name="run-episodes"),
+    path("runs/<uuid:run_id>/details", run.details, name="run-details"),
+    path("runs/<uuid:run_id>/dialog", run.edit_dialog, name="run-dialog"),
+    path("runs/<uuid:run_id>/cancel", run.cancel, name="cancel-run"),
+    path("runs/<uuid:run_id>/edit", run.edit, name="edit-run"),
+    path("runs/<uuid:run_id>/archive", run.archive, name="archive-run"),
+    path("runs/<uuid:run_id>/delete", run.delete, name="delete-run"),
+    path("groups/<uuid:uuid>", group.group, name="group"),
+    path("tasks/<uuid:uuid>", group.task, name="task"),
+    path("episodes", listing.project_episodes, name="episodes"),
+    path("episodes/<uuid:uuid>", episode.episode, name="episode"),
+    path("episodes/<uuid:uuid>/group", group.group_of_episode, name="episode-group"),
+    path("episodes/<uuid:uuid>/next", episode.neighbour, {"direction": "next"}, name="next-episode"),
+    path(
+        "episodes/<uuid:uuid>/previous", episode.neighbour, {"direction": "previous"}, name="previous-episode"
+    ),
+    path("episodes/<uuid:uuid>/turns/<int:number>", episode.turn, name="turn"),
+    path("episodes/<uuid:uuid>/turns/<int:number>/<str:key>", episode.whole_field, name="field"),
+    path("episodes/<uuid:uuid>/flag", review.flag, name="flag"),
+    path("annotations/<uuid:annotation_id>/retract", review.retract, name="retract"),
+]
+
+socket_patterns = [
+    path("live/runs/<uuid:run_id>/<str:tab>", PageConsumer.as_asgi(find_page=RunPage.find)),
+    path("live/episodes/<uuid:uuid>", PageConsumer.as_asgi(find_page=EpisodePage.find)),
+]
