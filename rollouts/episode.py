@@ -112,6 +112,10 @@ class Tokens(Record):
     """The text of each id, for readers that have no tokenizer."""
 
     @property
+    def logprobs(self) -> list[float]:
+        return [value for span in self.spans for value in span.logprobs]
+
+    @property
     def sampled_positions(self) -> list[int]:
         return [position for span in self.spans for position in range(span.start, span.end)]
 

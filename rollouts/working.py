@@ -15,10 +15,15 @@ from rollouts.credit import (
 )
 
 RULES: dict[Estimator, str] = {
-    "turn": "A turn's advantage is its return G (its own reward, the later ones and the outcome, discounted by "
-    "gamma) minus the mean G of the other episodes that reached that turn, or their mean outcome if none did.",
-    "mt_grpo": "Each turn's reward and the outcome are z-scored within the group, a turn not taken counting as 0. "
-    "A turn's advantage is its own z-score plus the later ones, discounted by alpha.",
+    "turn": (
+        "A turn's advantage is its return G (its own reward, the later ones and the outcome, discounted by "
+        "gamma) minus the mean G of the other episodes that reached that turn, or their mean outcome if "
+        "none did."
+    ),
+    "mt_grpo": (
+        "Each turn's reward and the outcome are z-scored within the group, a turn not taken counting as 0. "
+        "A turn's advantage is its own z-score plus the later ones, discounted by alpha."
+    ),
     "merged": "Every turn's advantage is the z-score of the episode's total reward within the group.",
     "outcome": "Every turn's advantage is the z-score of the episode's outcome within the group.",
 }

@@ -148,8 +148,8 @@ class Chat:
         if "probe" not in header or not self._after_turn(text):
             return None
         shared = next((i for i, (a, b) in enumerate(zip(header, text, strict=False)) if a != b), len(header))
-        # A header that opens a think block shares the `<` of a tag that follows it.
-        start = shared - 1 if text[shared - 1] == "<" else shared
+        # A header that ends in `<think>` shares the first letters of `<tool_call>`.
+        start = len(re.sub(r"<\w*\Z", "", text[:shared]))
         _, turn = split_reasoning(text[start:].removesuffix(self._after_turn(text)))
         for dialect in NATIVE_DIALECTS:
             requests = dialect.parse(turn, [_PROBE_TOOL]).requests

@@ -47,6 +47,8 @@ class OptimizerSettings(Settings):
     """A larger gradient is scaled down to this norm."""
     micro_batch_tokens: int = Field(2048, ge=1)
     """Distinct tokens in one backward pass. It changes memory and speed, never the gradient."""
+    track_kl: bool = True
+    """With an adapter, measure KL from the base model. It costs a forward pass, and is not in the loss."""
 
 
 class EvalSettings(Settings):
@@ -84,6 +86,9 @@ class RunConfig(Settings):
         if isinstance(environment := values.get("environment"), dict):
             with blame("environment.name"):
                 registry.load("environment", environment.get("name"))
+        for name in rewards if isinstance(rewards := values.get("rewards"), dict) else ():
+            with blame(f"rewards.{name}"):
+                registry.load("reward", name)
         try:
             config = cls.model_validate(values)
         except ValidationError as error:
@@ -108,6 +113,5 @@ class RunConfig(Settings):
         chosen = {name: settings for name, settings in value.items() if settings not in (None, False)}
         if not chosen:
             raise ValueError("choose at least one reward")
-        known = [name for name in chosen if name in registry.names("reward")]
-        fields: dict[str, Any] = {name: (registry.load("reward", name), ...) for name in known}
+        fields: dict[str, Any] = {name: (registry.load("reward", name), ...) for name in chosen}
         return dict(create_model("Rewards", __base__=Settings, **fields).model_validate(chosen))

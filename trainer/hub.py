@@ -84,7 +84,7 @@ class _Meter:
     def _add(self, count: float) -> None:
         self._done = min(self._done + count, self._total)
         now = time.monotonic()
-        if self._done <= 0 or now - self._reported < 0.5:
+        if self._done <= 0 or (now - self._reported < 0.5 and self._done < self._total):
             return
         self._reported = now
         elapsed = now - self._began

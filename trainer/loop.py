@@ -31,7 +31,7 @@ from trainer.layouts.choice import choose_layout
 from trainer.policy import load_policy
 from trainer.preflight import build_environment, table_reader
 from trainer.schedule import Forecast, held_out_tasks, is_due, tasks_for_step
-from trainer.update import update
+from trainer.update import measure_kl, update
 
 
 def train(assignment: Assignment, emit: Emit) -> None:
@@ -86,6 +86,9 @@ class Training:
             assign_credit(group, config.credit)
         self.emit(GroupsScored(groups=groups))
         metrics = summarise(groups, config.limits) | update(self.layout, self.optimizer, groups, config)
+        if config.optimizer.track_kl and config.model.lora_rank:
+            with self.policy.trained.disable_adapter():
+                metrics |= measure_kl(self.layout, groups, config)
 
         seconds = time.monotonic() - began
         self.forecast.step_seconds.append(seconds)

@@ -10,7 +10,7 @@ from rollouts.episode import Group, Tokens
 from trainer.config import RunConfig
 from trainer.failures import Diverged
 from trainer.layouts import Layout
-from trainer.losses import grpo_loss
+from trainer.losses import grpo_loss, kl_estimate
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def backward(layout: Layout, samples: Sequence[Sample], temperature: float, budg
         part = grpo_loss(logprobs, logprobs.detach(), advantages).sum() / count
         part.backward()
         loss += part.item()
-        sampled = [value for sample in batch for span in sample.tokens.spans for value in span.logprobs]
+        sampled = [value for sample in batch for value in sample.tokens.logprobs]
         mismatch += (logprobs.detach() - logprobs.new_tensor(sampled)).abs().sum().item() / count
     return {"loss": loss, "sampler_mismatch": mismatch, "trained_tokens": count}
 
@@ -63,3 +63,17 @@ def update(
     optimizer.step()
     optimizer.zero_grad()
     return metrics | {"grad_norm": norm}
+
+
+@torch.no_grad()
+def measure_kl(layout: Layout, groups: Sequence[Group], config: RunConfig) -> dict[str, float]:
+    """KL per token of the policy that sampled these groups, with the model as it now stands as reference."""
+    played = [episode.tokens for group in groups for episode in group.episodes if episode.tokens]
+    played = [tokens for tokens in played if tokens.spans]
+    terms = []
+    for indices in layout.micro_batches(played, config.optimizer.micro_batch_tokens):
+        batch = [played[index] for index in indices]
+        reference = torch.cat(layout.logprobs(batch, config.sampling.temperature))
+        sampled = reference.new_tensor([value for tokens in batch for value in tokens.logprobs])
+        terms.append(kl_estimate(sampled, reference))
+    return {"kl": torch.cat(terms).mean().item()} if terms else {}

@@ -1,5 +1,6 @@
 """How numbers are written on pages. An absent one is a dash, never a zero."""
 
+import json
 from bisect import bisect
 
 from django import template
@@ -51,3 +52,9 @@ def duration(seconds: float) -> str:
 @register.filter
 def words(name: str) -> str:
     return name.replace("_", " ")
+
+
+@register.filter
+def as_json(value: object) -> str:
+    """For a script to read from an element's text. The template escapes it."""
+    return json.dumps(value, separators=(",", ":"))

@@ -1,5 +1,6 @@
 """CSV and its kin, as spreadsheets really save them."""
 
+import contextlib
 import csv
 import io
 import re
@@ -70,10 +71,8 @@ def _header_index(lines: list[Line]) -> int:
 def _fit(name: str, text: str, delimiter: str) -> tuple[bool, int, int]:
     """Ranks a delimiter: it should split the header, and give many rows of the header's width."""
     lines: list[Line] = []
-    try:
+    with contextlib.suppress(Refusal):
         lines.extend(islice(_lines(name, text, delimiter), _SAMPLE_ROWS))
-    except Refusal:
-        pass
     if not lines:
         return False, 0, 0
     width = len(lines[_header_index(lines)][1])

@@ -1,4 +1,4 @@
-// Draws the charts that the server describes in #chart-data. They share one cursor.
+// Draws the charts that the server describes in #run-charts. They share one cursor.
 
 const HEIGHT = 168;
 const board = document.querySelector(".charts");
@@ -104,7 +104,7 @@ function makeFigure(title) {
 }
 
 function draw({ anew = false } = {}) {
-  data = JSON.parse(document.getElementById("chart-data").textContent);
+  data = JSON.parse(document.getElementById("run-charts").textContent);
   // A chart that appears later goes last, so that the others stay where they are.
   for (const { title } of data.charts) if (!plots.has(title)) plots.set(title, { figure: makeFigure(title) });
   for (const chart of data.charts) {

@@ -24,7 +24,7 @@ _renderings: dict[tuple[LivePage, int], asyncio.Task[tuple[int, str]]] = {}
 
 
 class PageConsumer(AsyncWebsocketConsumer):  # type: ignore[misc]
-    """Each viewer has a cursor and no queue: a slow one falls behind alone, then catches up in one message."""
+    """Each viewer has a cursor and no queue: a slow one falls behind alone, and catches up in one go."""
 
     def __init__(self, find_page: Callable[..., LivePage]) -> None:
         """`find_page` takes the user and the URL's arguments, and raises Http404 for an outsider."""

@@ -29,7 +29,7 @@ class Section:
 
 
 class LaunchForm(forms.Form):
-    """Fields are named by their dotted path in the config. They convert types; `RunConfig` does the checking."""
+    """Fields are named by their dotted path in the config. They convert types, and `RunConfig` checks."""
 
     name = forms.CharField(required=False, help_text="Left empty, it is the preset's name and a number.")
     experiment = forms.CharField(required=False, help_text="Runs with the same one are listed together.")

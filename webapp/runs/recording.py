@@ -57,7 +57,7 @@ def record_system(run: Run, system: Mapping[str, str]) -> None:
 
 @transaction.atomic
 def rewind(run: Run, kept: int | None) -> None:
-    """Set aside all that came after the checkpoint of step `kept`, or everything, since it will be repeated."""
+    """Set aside what will be repeated: all after the checkpoint of step `kept`, or else everything."""
     first_repeated = 0 if kept is None else kept + 1
     run.steps.filter(number__gte=first_repeated).delete()
     run.spans.filter(last__gte=first_repeated).delete()

@@ -58,7 +58,7 @@ class Child:
             self.log.replace(self.log.with_suffix(".log.1"))
         self._started_at = time.monotonic()
         with self.log.open("ab") as log:
-            # In a session of its own, so that Ctrl-C reaches only the supervisor, which stops things in order.
+            # Detached from the terminal, so Ctrl-C reaches only the supervisor, which stops things in order.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "webapp.stack.child", *self._arguments],
                 stdin=subprocess.PIPE,

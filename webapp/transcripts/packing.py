@@ -13,7 +13,7 @@ def pack(episode_id: int, tokens: Tokens) -> TokenArrays:
     return TokenArrays(
         episode_id=episode_id,
         ids=np.array(tokens.ids, "<i4").tobytes(),
-        logprobs=np.array([value for span in tokens.spans for value in span.logprobs], "<f4").tobytes(),
+        logprobs=np.array(tokens.logprobs, "<f4").tobytes(),
         spans=[[span.turn, span.start, span.end] for span in tokens.spans],
         pieces=zlib.compress(json.dumps(tokens.pieces).encode(), 1),
     )

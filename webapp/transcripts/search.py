@@ -34,8 +34,9 @@ INSERT INTO transcripts_searchtext (episode_id, text) SELECT episode_id, episode
 # OFFSET 0 keeps the planner from testing every episode before it sorts them.
 _WALK = """
 SELECT id FROM ({ordered} OFFSET 0) listed (id)
-WHERE coalesce((SELECT text FROM transcripts_searchtext WHERE episode_id = listed.id), episode_text(listed.id))
-    LIKE lower(%s)
+WHERE coalesce(
+    (SELECT text FROM transcripts_searchtext WHERE episode_id = listed.id), episode_text(listed.id)
+) LIKE lower(%s)
 LIMIT %s
 """
 _LOOK_UP = "SELECT episode_id FROM transcripts_searchtext WHERE text LIKE lower(%s)"

@@ -146,7 +146,7 @@ def stacks_of(groups: Sequence[Group], episodes_each: int, cells_each: int) -> l
 
 
 def main_argument(arguments: str) -> str:
-    """What a person would quote of a call. The text may be cut short, so it is searched rather than parsed."""
+    """What a person would quote of a call. The text may be cut short, so it is searched, not parsed."""
     members = dict(_STRING_MEMBER.findall(arguments)) if arguments.lstrip().startswith("{") else {}
     if not members:
         return arguments

@@ -1,0 +1,77 @@
+"""How long a committed event takes to reach each of many viewers of a run's overview."""
+
+import asyncio
+import re
+import time
+from bisect import bisect_left
+
+from django.db import connection, transaction
+from websockets.asyncio.client import ClientConnection, connect
+
+from benchmarks.prose import Prose
+from benchmarks.seeding import make_group
+from webapp.jobs import actions as jobs
+from webapp.jobs.models import Job
+from webapp.runs.models import Run
+from webapp.runs.recording import record_step
+from webapp.transcripts.ingest import ingest
+
+VIEWERS = 100
+EVENTS_PER_SECOND = 20
+SECONDS = 20
+
+
+def delivery_times(run: Run, base_url: str, cookie: str) -> list[float]:
+    """Seconds from commit to arrival, for every event and viewer."""
+    address = f"ws{base_url.removeprefix('http')}/live/runs/{run.id}/overview?after={run.last_event}"
+    return asyncio.run(asyncio.wait_for(_measure(run, address, cookie), 10 * SECONDS))
+
+
+async def _measure(run: Run, address: str, cookie: str) -> list[float]:
+    sockets = [
+        await connect(address, additional_headers={"Cookie": cookie}, proxy=None) for _ in range(VIEWERS)
+    ]
+    last = run.last_event + EVENTS_PER_SECOND * SECONDS
+    committed, arrivals = await asyncio.gather(
+        asyncio.to_thread(_produce, run), asyncio.gather(*(_watch(one, last) for one in sockets))
+    )
+    numbered = list(enumerate(committed, run.last_event + 1))
+    return [
+        seen[bisect_left(seen, (number, 0.0))][1] - moment for seen in arrivals for number, moment in numbered
+    ]
+
+
+async def _watch(socket: ClientConnection, last: int) -> list[tuple[int, float]]:
+    """When each message came, beside the last event that it covers."""
+    seen: list[tuple[int, float]] = []
+    async with socket:
+        while not seen or seen[-1][0] < last:
+            number = re.search(rb"\d+", await socket.recv(decode=False))
+            assert number
+            seen.append((int(number[0]), time.monotonic()))
+    return seen
+
+
+def _produce(run: Run) -> list[float]:
+    """Each second: a group of episodes, a step, and the rest progress and log lines."""
+    job = Job.objects.create(
+        project_id=run.project_id, run=run, kind="train", queue="none", status="finished"
+    )
+    prose = Prose()
+    groups = [make_group(number, prose) for number in range(SECONDS)]
+    began, committed = time.monotonic(), []
+    for count in range(EVENTS_PER_SECOND * SECONDS):
+        time.sleep(max(began + count / EVENTS_PER_SECOND - time.monotonic(), 0))
+        second, place = divmod(count, EVENTS_PER_SECOND)
+        with transaction.atomic():
+            if place == 0:
+                ingest(run, [groups[second]])
+            elif place == EVENTS_PER_SECOND // 2:
+                record_step(run, run.step + second + 1, 1.0, {"reward": second, "success": 0.5})
+            elif place % 2:
+                jobs.log(job, f"line {count}")
+            else:
+                jobs.change(job, done=count)
+            committed.append(time.monotonic())
+    connection.close()
+    return committed

@@ -1,0 +1,74 @@
+"""Real Chromium against a real stack, which shares the tests' database so that they can add to it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.rows import make_member, make_project, make_run
+from tests.support.stack import Stack
+from webapp.accounts.actions import sign_in_path
+from webapp.home import home
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="session")
+def stack(tiny_model):
+    with Stack(home()) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    with sync_playwright() as playwright:
+        if found is None and not Path(playwright.chromium.executable_path).exists():
+            missing = pytest.fail if os.environ.get("CI") else pytest.skip
+            missing("no Chromium: install it, or run `.venv/bin/playwright install chromium`")
+        yield playwright.chromium.launch(executable_path=found, args=QUIET)
+
+
+@pytest.fixture
+def project(django_db_blocker):
+    """What a test writes here is committed, so each has a project of its own."""
+    with django_db_blocker.unblock():
+        yield make_project()
+
+
+@pytest.fixture
+def run(project):
+    return make_run(project)
+
+
+@pytest.fixture
+def open_browser(chromium, stack, project):
+    """Signs a new member in. A script error or a blocked resource on any page fails the test."""
+    contexts, problems = [], []
+
+    def start(link=None, **options):
+        contexts.append(chromium.new_context(base_url=stack.url, **options))
+        page = contexts[-1].new_page()
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on(
+            "console", lambda message: "Content Security Policy" in message.text and problems.append(message)
+        )
+        page.on(
+            "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else problems.append(dialog)
+        )
+        page.goto(link or sign_in_path(make_member(project)))
+        return page
+
+    yield start
+    for context in contexts:
+        context.close()
+    assert problems == []
+
+
+@pytest.fixture
+def page(open_browser):
+    return open_browser()

@@ -1,0 +1,223 @@
+"""Each page's main path."""
+
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from rollouts.episode import Message, Score, Tokens, TokenSpan, ToolCall, Turn
+from tests.support.records import episode, group
+from tests.support.rows import make_member, make_run
+from tests.support.stack import eventually
+from webapp.review.actions import flag
+from webapp.runs import recording
+from webapp.transcripts.ingest import ingest
+
+AXE = Path(__file__).with_name("vendor") / "axe-core" / "axe.min.js"
+HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'><b id=injected>"
+
+
+def train_briefly(run, held_out_success=1):
+    for step in range(1, 11):
+        tokens = Tokens(ids=[5, 6], pieces=["Q", "A"], spans=[TokenSpan(turn=0, start=1, logprobs=[-0.5])])
+        siblings = [
+            episode(f"Ada {step}", tokens=tokens),
+            episode("junk", "junk", success=0),
+            episode(success=0),
+        ]
+        ingest(run, [group(*siblings, step=step)])
+        recording.record_step(run, step, 1.0, {"reward": step % 2, "success": step / 10, "entropy": 0.5})
+    ingest(run, [group(episode("Bo", success=held_out_success), key="bo", step=10, split="eval")])
+    recording.record_evaluation(run, 10, 1.0, 1, {"success": held_out_success})
+    recording.record_checkpoint(run, 10, "attempt-1/step-000010")
+    return run
+
+
+def main_pages(run, other):
+    row = run.episodes.order_by("id").first()
+    paths = ["/", "/launch", "/episodes?q=a", f"/compare?run={run.id}&run={other.id}"]
+    paths += [f"/runs/{run.id}{tab}" for tab in ("", "/charts", "/episodes", "/details")]
+    paths += [f"/episodes/{row.uuid}?view={view}" for view in ("", "markdown", "tokens")]
+    return [*paths, row.group.get_absolute_url(), row.task.get_absolute_url()]
+
+
+def test_runs_are_renamed_tagged_filtered_archived_and_deleted(page, project):
+    first = train_briefly(make_run(project, "first"))
+    make_run(project, "second")
+    page.goto("/")
+    row = page.locator("tr", has_text="first")
+    expect(row.locator(".sparkline")).to_have_count(2)
+    expect(page.locator("#workers li")).to_have_count(2)
+    row.get_by_role("button", name="Edit").click()
+    page.get_by_label("Name", exact=True).fill("first, renamed")
+    page.get_by_label("Tags").fill("baseline, lr sweep")
+    page.locator("dialog").get_by_role("button", name="Save").click()
+    page.get_by_role("link", name="lr sweep").click()
+    expect(page.locator("[data-row]")).to_have_text(["first, renamed"])
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_role("button", name="Archive").click()
+    expect(page.locator("[data-row]")).to_have_count(0)
+    page.wait_for_load_state()
+    page.get_by_label("Archived").check()
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_role("button", name="Delete").click()
+    expect(page.locator("[data-row]")).to_have_text(["second"])
+    assert not project.runs.filter(id=first.id).exists()
+
+
+def test_the_list_of_runs_follows_a_run_without_a_reload(page, project):
+    run = make_run(project, status="running")
+    page.goto("/")
+    page.get_by_role("checkbox", name="Compare a run").check()
+    recording.record_step(run, 1, 1.0, {"reward": 0.25})
+    expect(page.locator("tr", has_text="a run")).to_contain_text(re.compile(r"1 / 3.*0\.25", re.DOTALL))
+    expect(page.get_by_role("checkbox", name="Compare a run")).to_be_checked()
+
+
+def test_charts_share_a_cursor_smooth_and_lead_to_episodes(page, run):
+    page.goto(f"/runs/{train_briefly(run).id}/charts")
+    reward, success = page.locator(".chart").nth(0), page.locator(".chart").nth(1)
+    box = reward.locator(".u-over").bounding_box()
+
+    def point_at(step):
+        page.mouse.move(box["x"] + box["width"] * step / 10, box["y"] + 40, steps=3)
+
+    point_at(3)
+    expect(success.locator(".u-legend")).to_contain_text(re.compile(r"step\s*3\s*training\s*0.3"))
+    page.get_by_label("Smoothing").fill("0.5")
+    point_at(2)
+    # Rewards 1 then 0, with weights 0.5 and 1.
+    expect(reward.locator(".u-legend")).to_contain_text("0.333")
+    page.mouse.down()
+    point_at(5)
+    page.mouse.up()
+    expect(page).to_have_url(re.compile(r"/episodes\?step_from=2&step_to=5$"))
+    expect(page.locator("#count")).to_have_text("12 episodes")
+
+
+def test_a_search_is_saved_and_read_through_from_the_keyboard(page, run):
+    page.goto(f"/runs/{train_briefly(run).id}")
+    page.keyboard.press("?")
+    expect(page.get_by_role("dialog", name="Keys")).to_be_visible()
+    page.keyboard.press("Escape")
+    page.keyboard.press("/")
+    expect(page.get_by_label("Search episodes")).to_be_focused()
+    page.keyboard.type("ada 1\n")
+    expect(page).to_have_url(re.compile(r"/episodes\?q=ada\+1$"))
+    expect(page.locator(".snippet mark")).to_have_text(["Ada 1"] * 2)
+    page.get_by_label("Name of this filter").fill("Ones")
+    page.get_by_role("button", name="Save filter").click()
+    expect(page.get_by_role("link", name="Ones")).to_have_attribute("href", "?q=ada+1")
+
+    def press(*keys, then):
+        page.wait_for_load_state()
+        for key in keys:
+            page.keyboard.press(key)
+        expect(page.locator("body")).to_contain_text(then)
+
+    press("j", "j", "k", "Enter", then="group at step 10")
+    press("n", then=re.compile(r"group at step 1\b"))
+    assert page.evaluate("[...CSS.highlights.get('found')].map(String)") == ["Ada 1"]
+    press("n", then="This is the last episode")
+    press("j", "j", "f", then="Flag turn 2 as reward hacking")
+    press("x", "Control+Enter", then="Retract")
+    assert list(run.project.annotations.values_list("turn", "comment")) == [(1, "x")]
+    press("p", then="group at step 10")
+    press("t", then="2 tokens")
+    page.locator(".tokens .sampled").hover()
+    expect(page.locator("#token-readout")).to_contain_text("logprob −0.5000")
+    press("g", then="From scores to advantages")
+
+
+def test_a_group_explains_itself_and_leads_to_its_task(page, run):
+    page.goto(train_briefly(run).groups.get(step=1).get_absolute_url())
+    expect(page.locator(".working tbody").first).to_contain_text("1.2 − 0.2 (mean G of 2 others)")
+    page.locator("#episode-2").get_by_label("right").check()
+    expect(page.locator(".diff mark").nth(1)).to_have_text("junk")
+    page.get_by_role("link", name="task ada").click()
+    expect(page.locator(".history")).to_have_count(10)
+    expect(page.locator(".history").last).to_contain_text(
+        re.compile(r"step 10.*success 0.33.*Ada 10", re.DOTALL)
+    )
+
+
+def test_ticked_runs_are_compared(page, project):
+    train_briefly(make_run(project, "worse"), held_out_success=0)
+    train_briefly(make_run(project, "better", overrides={"seed": 7}))
+    page.goto("/")
+    for name in ("worse", "better"):
+        page.get_by_label(f"Compare {name}").check()
+    page.get_by_role("button", name="Compare ticked runs").click()
+    expect(page.locator("#verdict")).to_contain_text("1 win, 0 losses, 0 ties")
+    expect(page.locator(".fitted tbody")).to_have_text(re.compile(r"seed\s*7\s*0"))
+    expect(page.locator(".chart").first).to_contain_text(re.compile(r"better\s*1\s*worse\s*0"))
+
+
+def test_a_link_to_a_span_loads_its_turn_and_unfolds_its_text(page, open_browser, run):
+    output = "😀\r\n\x1b[31mred\x1b[0m\n" + "filler\n" * 2000 + "the needle here"
+    long = episode(*map(str, range(150)), result=output)
+    ingest(run, episodes=[long])
+    page.goto(f"/episodes/{long.id}")
+    expect(page.locator("#turn-120")).to_have_class(re.compile("pending"))
+    page.locator("#outline a").nth(119).click()
+    result = page.locator('#turn-120 [data-field="result.0"]')
+    expect(result.locator(".ansi-1")).to_have_text("red")
+    expect(result).not_to_contain_text("needle")
+    page.locator("#turn-120").get_by_role("button", name="more characters").click()
+    expect(result).to_contain_text("needle")
+    result.evaluate("""({ lastChild: node }) => {
+        const at = node.data.indexOf("needle");
+        getSelection().setBaseAndExtent(node, at, node, at + 6);
+    }""")
+    page.keyboard.press("y")
+    start = output.index("needle")
+    expect(page).to_have_url(re.compile(f"#turn-120:result.0:{start}-{start + 6}$"))
+
+    other = open_browser()
+    other.goto(page.url)
+    eventually(lambda: other.evaluate("CSS.highlights.has('linked')"))
+    found = other.evaluate(
+        "[...CSS.highlights.get('linked')].map((r) => [String(r), r.getBoundingClientRect().top])"
+    )
+    assert found[0][0] == "needle"
+    assert 0 < found[0][1] < other.viewport_size["height"]
+
+
+def test_markup_in_any_field_stays_text(page, project):
+    run, other = make_run(project, HOSTILE, tags=[HOSTILE[:50]]), make_run(project)
+    call = ToolCall(name=HOSTILE, arguments=HOSTILE, result=HOSTILE)
+    said = Message(role=HOSTILE, content=HOSTILE, tool_calls=[call])
+    turn = Turn(index=0, reasoning=HOSTILE, text=f"**{HOSTILE}x**", tool_calls=[call], replies=[said])
+    tokens = Tokens(ids=[1], pieces=[HOSTILE])
+    hostile = episode(
+        turns=[turn], messages=[said], tokens=tokens, scores=[Score(name=HOSTILE, value=1, reason=HOSTILE)]
+    )
+    ingest(run, [group(hostile, episode(), key=HOSTILE)])
+    recording.record_step(run, 1, 1.0, {HOSTILE: 1, f"reward/{HOSTILE}": 1})
+    flag(run.episodes.get(uuid=hostile.id), make_member(project), HOSTILE)
+    for path in main_pages(run, other):
+        page.goto(path)
+        assert page.locator("main :is(img, #injected, script:not([src]))").count() == 0, path
+        assert path == "/launch" or "<img src=x" in page.locator("main").inner_text(), path
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1440), ("dark", 390)])
+def test_no_page_has_a_serious_accessibility_violation_or_scrolls_sideways(
+    open_browser, project, scheme, width
+):
+    page = open_browser(color_scheme=scheme, viewport={"width": width, "height": 900})
+    run, other = (
+        train_briefly(make_run(project, tags=["tag"])),
+        train_briefly(make_run(project, overrides={"seed": 1})),
+    )
+    flag(run.episodes.order_by("id").first(), make_member(project), "note", turn=0)
+    for path in main_pages(run, other):
+        page.goto(path)
+        page.evaluate(AXE.read_text())
+        violations = page.evaluate("axe.run({ preload: false })")["violations"]
+        serious = [
+            (v["id"], v["nodes"][0]["html"]) for v in violations if v["impact"] in ("serious", "critical")
+        ]
+        assert serious == [], path
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, path

@@ -1,0 +1,76 @@
+"""The main job, through a real worker and a real, tiny model."""
+
+import re
+
+from playwright.sync_api import expect
+
+from rollouts.datasets import people
+from tests.support.records import TINY
+
+
+def launch(page, **settings):
+    for name, value in (TINY | settings).items():
+        field = page.locator(f'[name="{name}"]')
+        field.set_checked(value) if isinstance(value, bool) else field.fill(str(value))
+    page.get_by_role("button", name="Launch").click()
+
+
+def test_launch_watch_read_and_flag(open_browser, stack, tmp_path):
+    page = open_browser(stack.link)
+    expect(page.get_by_role("button", name="Start the demo")).to_be_visible()
+    page.get_by_role("link", name="New run").first.click()
+    questions = tmp_path / "mine.csv"
+    rows = (
+        f"{row.cells['question']};{row.cells['answers'][0]}\r\n"
+        for row in people.training_questions().rows[:40]
+    )
+    questions.write_text("Question;Answer\r\n" + "".join(rows), encoding="utf-8-sig")
+    page.get_by_label("Upload questions").set_input_files(questions)
+    launch(page, **{"sampling.group_size": 1})
+    expect(page.get_by_role("alert").first).to_contain_text("sampling.group_size")
+    expect(page.get_by_label("group size")).to_have_attribute("aria-invalid", "true")
+    expect(page.get_by_label("questions", exact=True)).to_have_value("mine.csv")
+
+    launch(page, steps=100_000)
+    expect(page.locator("#connection")).to_have_text("Live")
+    page.mouse.move(0, 0)
+    page.evaluate("window.neverReloaded = true")
+    expect(page.locator("#run-progress")).to_contain_text(re.compile(r"about .* left"))
+    expect(page.locator("#run-log")).to_contain_text("Step 3: reward")
+    expect(page.locator(".chart").first).to_contain_text(re.compile(r"training\s*[\d.]+\s*held-out"))
+    expect(page.locator("#run-figures")).to_contain_text("retrieval hit")
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#run-controls")).to_have_text("cancelled")
+    assert page.evaluate("window.neverReloaded")
+
+    run_url = page.url
+    page.locator(
+        "#run-groups .strip", has=page.locator(".cell:not(.tint-0, .error):first-child", has_text="search")
+    ).first.click()
+    turn = page.locator("#turn-1")
+    expect(turn).to_contain_text(
+        re.compile(r"calls search.*result.*advantage.*tool_call\s+1 × 0.2 = 0.2", re.DOTALL)
+    )
+
+    reader, watcher = open_browser(stack.link), open_browser(stack.link)
+    reader.goto(page.url)
+    watcher.goto(run_url)
+    expect(reader.locator("#connection")).to_have_text("Live")
+    turn.get_by_role("button", name="Flag turn").click()
+    page.get_by_label("Note").fill("Paid for <b>nothing</b>")
+    page.get_by_role("button", name="Save flag").click()
+    expect(reader.locator("#turn-1 .flag")).to_contain_text("Paid for <b>nothing</b>")
+    expect(watcher.locator("#run-flags")).to_contain_text("Paid for <b>nothing</b>")
+    page.get_by_role("button", name="Flag episode").click()
+    page.keyboard.press("Control+Enter")
+    expect(reader.locator("#flags-episode")).to_contain_text("Reward hacking")
+    turn.get_by_role("button", name="Retract").click()
+    expect(reader.locator("#turn-1 .flag")).to_have_count(0)
+
+
+def test_a_diverged_run_shows_its_cause_and_keeps_what_it_played(page):
+    page.goto("/launch")
+    launch(page, **{"optimizer.learning_rate": 1e30})
+    expect(page.locator("#run-progress")).to_contain_text(re.compile("Training diverged: .*NaN"))
+    expect(page.locator("#run-controls")).to_have_text("failed")
+    expect(page.locator("#run-groups .strip").first).to_be_visible()

@@ -1,0 +1,53 @@
+"""Every test runs against a throwaway home folder with its own real Postgres."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from tests.support.stack import scratch_home
+from webapp.home import home
+from webapp.stack.database import open_database
+
+
+def pytest_configure(config):
+    # A developer's own database and broker must never be touched.
+    for name in ("DATABASE_URL", "CELERY_BROKER_URL", "TURNLENS_SECRET_KEY"):
+        os.environ.pop(name, None)
+    # Playwright keeps an event loop running, which Django would take for async code.
+    os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"
+    # Tiny models gain nothing from threads, and lose a lot when the cores are shared.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    resources = contextlib.ExitStack()
+    config.add_cleanup(resources.close)
+    os.environ["TURNLENS_HOME"] = str(resources.enter_context(scratch_home()))
+    resources.enter_context(open_database())
+
+
+@pytest.fixture(scope="session")
+def django_db_setup():
+    """The throwaway database is used as it is, so that a real stack can share it."""
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """A real, briefly trained model, registered as `tiny`."""
+    from tests.support.tiny import build_tiny_model
+
+    return build_tiny_model(home() / "models" / "tiny")
+
+
+@pytest.fixture
+def other_home(tiny_model):
+    with scratch_home() as folder:
+        shutil.copytree(tiny_model, folder / "models" / "tiny")
+        yield folder
+
+
+@pytest.fixture
+def outside_data(request):
+    folder = request.config.rootpath.parent / "shared" / "data"
+    if not folder.is_dir() and not os.environ.get("CI"):
+        pytest.skip("the outside data sets are not beside this checkout")
+    return folder

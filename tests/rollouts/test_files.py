@@ -1,0 +1,97 @@
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rollouts.datasets import files
+from rollouts.datasets.files import read_table
+from rollouts.errors import Refusal
+
+ROWS = [
+    {"question": "Où est-il, Zoé?", "answers": ["Lima", "Peru"]},
+    {"question": 'Who said "no"?', "answers": ["Bo"]},
+    {"question": "When?", "answers": ["1979"]},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'question,answers\n"Où est-il, Zoé?","[""Lima"", ""Peru""]"\n"Who said ""no""?",Bo\nWhen?,1979\n'
+SEMICOLONS = 'Question ; ANSWERS\nOù est-il, Zoé?;[\'Lima\', \'Peru\']\n"Who said ""no""?";Bo\nWhen?;1979\n'
+
+
+def parquet():
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), buffer)
+    return buffer.getvalue()
+
+
+SAVED = {
+    "jsonl": JSONL.encode(),
+    "jsonl with a mark, CRLF and blank lines": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "jsonl in UTF-16": JSONL.encode("utf-16"),
+    "jsonl in UTF-16 with no mark": JSONL.encode("utf-16-le"),
+    "jsonl, gzipped": gzip.compress(JSONL.encode()),
+    "jsonl with a number for an answer": JSONL.replace('["1979"]', "1979.0").encode(),
+    "json array": json.dumps(ROWS, indent=2).encode(),
+    "json under a key": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "pretty objects in a row": "".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "csv": CSV.encode(),
+    "csv from Excel": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "csv with a title and empty rows": f"My questions,\n,\n{CSV},\n\n".encode(),
+    "csv with a separator hint": f"sep=;\n{SEMICOLONS}".encode(),
+    "csv with semicolons and other headers": SEMICOLONS.encode(),
+    "tsv": SEMICOLONS.replace(";", "\t").encode(),
+    "parquet": parquet(),
+}
+
+
+@pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(data):
+    rows = read_table("upload", data).rows
+    assert [{"question": row.text("question"), "answers": row.texts("answers")} for row in rows] == ROWS
+
+
+def test_line_separators_inside_text_do_not_split_a_record():
+    assert read_table("p", '{"text": "a\u2028b\x85c"}\n'.encode()).rows[0].text("text") == "a\u2028b\x85c"
+
+
+def test_one_column_of_prose_keeps_its_commas():
+    rows = read_table("p", b'text\n"One, two."\nThree; four.\nFive.\n').rows
+    assert [row.text("text") for row in rows] == ["One, two.", "Three; four.", "Five."]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "has no rows"),
+        (b"question,answer\n", "has no rows"),
+        (b'{"a": 1}\n\n{"a": ', "line 3: not valid JSON"),
+        (b'{"a": 1}\n[1]\n', "line 2: expected a JSON object"),
+        (b'{"a": 1, "A": 2}', "two columns are named 'A'"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b"q,a\nWho?,Bo\nWhere, then?,Lima\nWhen?,Now\n", "line 3: 3 cells under 2 headers"),
+        (b'q,a\nWho?,Bo\n"Where?,Lima\n', "line 3: a quotation mark"),
+        ("q,a\nГде он родился?,Лима\n".encode("cp1251"), "line 2: cannot tell the encoding"),
+        (b"PK\x03\x04....", "save it as CSV"),
+        (b"PAR1 and then nothing", "damaged Parquet"),
+        (gzip.compress(b"q,a\n" * 99)[:20], "damaged gzip"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_refused_with_place_and_cause(data, message):
+    with pytest.raises(Refusal, match=message):
+        read_table("upload", data)
+
+
+def test_a_list_without_commas_is_refused_rather_than_joined():
+    row = read_table("q.csv", b"question,answers\nWho?,['Ada' 'Bo']\n").rows[0]
+    with pytest.raises(Refusal, match="line 2: answers looks like a list"):
+        row.texts("answers")
+
+
+def test_the_size_limit_holds_after_decompression(monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
+    with pytest.raises(Refusal, match="more than 1 MB"):
+        read_table("q.gz", gzip.compress(b" " * 2**21))

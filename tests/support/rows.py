@@ -1,0 +1,25 @@
+"""Database rows for tests."""
+
+from uuid import uuid4
+
+from tests.support.records import tiny_config
+from webapp.accounts.models import Membership, Project, User
+from webapp.runs.models import Run
+
+
+def make_member(project, role="admin"):
+    user = User.objects.create(username=f"{role}-{uuid4().hex[:8]}")
+    Membership.objects.create(project=project, user=user, role=role)
+    return user
+
+
+def make_project(name="Lab"):
+    return Project.objects.create(name=name)
+
+
+def make_run(project, name="a run", status="finished", overrides=None, **fields):
+    experiment = project.experiments.get_or_create(name="Trials")[0]
+    config = tiny_config(overrides).model_dump(mode="json")
+    return Run.objects.create(
+        project=project, experiment=experiment, name=name, status=status, config=config, **fields
+    )

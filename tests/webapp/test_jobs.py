@@ -1,0 +1,100 @@
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from tests.support.records import episode, group
+from webapp.jobs import actions, sweep
+from webapp.jobs.lease import Cancelled, Lease, LeaseLost
+from webapp.jobs.models import Job, Worker
+from webapp.runs.waiting import why_queued
+from webapp.transcripts.ingest import ingest
+
+LONG_AGO = timezone.now() - timedelta(minutes=10)
+
+
+@pytest.fixture
+def worker(db):
+    Worker.objects.all().delete()
+    return Worker.objects.create(host="here", pid=1, queues=["gpu"])
+
+
+@pytest.fixture
+def job(run):
+    return Job.objects.create(project=run.project, run=run, kind="train", queue="gpu")
+
+
+def statuses(job):
+    job.refresh_from_db()
+    job.run.refresh_from_db()
+    return job.status, job.run.status
+
+
+def lose_the_worker(job):
+    Job.objects.filter(id=job.id).update(lease_expires_at=LONG_AGO)
+    sweep.sweep()
+
+
+def test_a_message_that_comes_twice_is_claimed_once(job, worker):
+    assert Lease.claim(job.id, worker).attempt == 1
+    assert Lease.claim(job.id, worker) is None
+    sweep.sweep()
+    assert statuses(job) == ("running", "running")
+
+
+def test_an_attempt_that_lost_its_lease_cannot_write(job, worker, django_capture_on_commit_callbacks):
+    first = Lease.claim(job.id, worker)
+    with django_capture_on_commit_callbacks() as messages:
+        lose_the_worker(job)
+    assert (statuses(job), len(messages)) == (("queued", "queued"), 1)
+    assert Lease.claim(job.id, worker).attempt == 2
+    with pytest.raises(LeaseLost), first.held():
+        pass
+
+
+def test_a_job_that_keeps_losing_its_worker_fails(job, worker):
+    for _ in range(3):
+        Lease.claim(job.id, worker)
+        lose_the_worker(job)
+    assert statuses(job) == ("failed", "failed")
+    assert "lost 3 times" in job.error
+
+
+def test_a_lost_message_is_sent_again_a_bounded_number_of_times(
+    job, worker, django_capture_on_commit_callbacks
+):
+    with django_capture_on_commit_callbacks() as messages:
+        for _ in range(15):
+            Job.objects.filter(id=job.id).update(sent_at=LONG_AGO)
+            sweep.sweep()
+    assert (statuses(job)[0], len(messages)) == ("failed", 10)
+
+
+def test_waiting_behind_a_long_run_is_no_fault(job, worker):
+    Lease.claim(job.id, worker)
+    waiting = Job.objects.create(
+        project=job.project, run=job.run, kind="train", queue="gpu", sent_at=LONG_AGO
+    )
+    sweep.sweep()
+    waiting.refresh_from_db()
+    assert (waiting.status, waiting.resends) == ("queued", 0)
+    assert why_queued(waiting) == "Every gpu worker is busy; this is next."
+    Worker.objects.update(seen_at=LONG_AGO)
+    assert why_queued(waiting).startswith("No worker is serving the gpu queue")
+
+
+def test_cancelling_a_queued_job_ends_it_at_once(job, worker, user):
+    actions.cancel(job, user)
+    assert statuses(job) == ("cancelled", "cancelled")
+    assert Lease.claim(job.id, worker) is None
+
+
+def test_cancelling_a_running_job_holds_even_if_its_worker_dies(job, worker, user):
+    lease = Lease.claim(job.id, worker)
+    ingest(job.run, [group(episode("a", stop_reason=None))])
+    actions.cancel(job, user)
+    with pytest.raises(Cancelled):
+        lease.keep()
+    lose_the_worker(job)
+    assert statuses(job) == ("cancelled", "cancelled")
+    assert list(job.run.episodes.values_list("stop_reason", "turn_count")) == [("interrupted", 2)]

@@ -1,0 +1,142 @@
+"""Launching from the form and from the API."""
+
+import pytest
+from django.core.files.uploadedfile import SimpleUploadedFile
+
+from tests.support.records import TINY
+from trainer import presets
+from trainer.config import RunConfig
+from webapp.datasets.actions import local_copy, upload
+
+pytestmark = pytest.mark.usefixtures("tiny_model")
+
+QUESTIONS = b"Question;Answer\r\n" + b"".join(b"Who is %d?;Ada\r\n" % n for n in range(20))
+
+
+def submit(page, preset="demo", **changes):
+    """What a browser sends for the form as it is shown, with these changes."""
+    form = page.get(f"/launch?preset={preset}").context["form"]
+    values = {field.name: field.value() for field in form} | {"model.name": "tiny"} | changes
+    data = {key: value for key, value in values.items() if value is not None and value is not False}
+    return page.post(f"/launch?preset={preset}", data)
+
+
+def launch(api, **body):
+    return api.post("/api/v1/runs", body, content_type="application/json")
+
+
+@pytest.mark.parametrize("preset", presets.names())
+def test_the_form_as_shown_launches_its_preset(page, project, preset):
+    answer = submit(page, preset)
+    run = project.runs.get()
+    assert answer.url == run.get_absolute_url()
+    assert (run.name, run.status, run.job.queue) == (f"{preset} 1", "queued", "gpu")
+    assert RunConfig.parse(run.config) == RunConfig.parse(
+        presets.override(presets.load(preset), {"model.name": "tiny"})
+    )
+
+
+def test_rewards_are_switched_on_and_off(page, project):
+    submit(page, **{"rewards.retrieval": False, "rewards.retrieval.weight": "", "rewards.format": True})
+    assert set(project.runs.get().config["rewards"]) == {"tool_call", "exact_match", "format"}
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("steps", "many", "whole number"),
+        ("sampling.group_size", "1", "greater than or equal to 2"),
+        ("rewards.tool_call.weight", "", "valid number"),
+        ("model.name", "../../etc", "unknown model"),
+        ("environment.passages", "/etc/passwd", "not one of the available choices"),
+        ("environment.passages", "people-train", "no column 'text'"),
+        ("name", "x" * 201, "at most 200"),
+    ],
+)
+def test_an_error_stands_at_its_field_and_nothing_queues(page, project, field, value, message):
+    answer = submit(page, **{field: value})
+    assert answer.status_code == 400
+    assert list(answer.context["form"].errors) == [field]
+    assert message in answer.context["form"].errors[field][0]
+    assert not project.jobs.exists()
+
+
+def test_an_unknown_field_is_refused(page):
+    assert submit(page, **{"sampling.top_p": "0.9"}).context["form"].non_field_errors() == [
+        "sampling.top_p: unknown key"
+    ]
+
+
+def test_an_upload_survives_a_mistake_elsewhere(page, project):
+    file = SimpleUploadedFile("mine.csv", QUESTIONS)
+    form = submit(page, "search", steps="0", **{"environment.questions:upload": file}).context["form"]
+    assert (list(form.errors), form["environment.questions"].value()) == (["steps"], "mine.csv")
+    submit(page, "search", **{"environment.questions": "mine.csv"})
+    assert project.runs.get().config["environment"]["questions"] == "mine.csv"
+
+
+def test_a_broken_upload_is_refused_at_its_field(page, project):
+    answer = submit(
+        page, **{"environment.questions:upload": SimpleUploadedFile("q.jsonl", b'{"a": 1}\n{"a"')}
+    )
+    assert "q.jsonl, line 2" in answer.context["form"].errors["environment.questions"][0]
+    assert not project.runs.exists()
+
+
+def test_a_dataset_name_always_means_the_same_bytes(project, user):
+    big = b"text\n" + b"A long passage.\n" * 300_000
+    files = [("p.csv", big), ("p.csv", big), ("p.csv", QUESTIONS), ("people-train", QUESTIONS)]
+    first, again, other, clash = (upload(project, user, SimpleUploadedFile(*file)) for file in files)
+    assert first == again
+    assert (other.name, clash.name) == (f"p-{other.sha256[:8]}.csv", f"people-train-{other.sha256[:8]}")
+    assert local_copy(first).read_bytes() == big
+
+
+def test_the_api_uploads_launches_reports_and_cancels(api):
+    dataset = api.post("/api/v1/datasets", {"file": SimpleUploadedFile("mine.csv", QUESTIONS)}).json()
+    assert (dataset["rows"], dataset["columns"]) == (20, ["question", "answer"])
+    run_id = launch(
+        api, preset="search", overrides=TINY | {"environment": {"questions": dataset["name"]}}
+    ).json()["id"]
+    found = api.get(f"/api/v1/runs/{run_id}").json()
+    assert (found["status"], found["step"], found["episodes"], found["config"]["steps"]) == (
+        "queued",
+        0,
+        0,
+        3,
+    )
+    assert api.post(f"/api/v1/runs/{run_id}/cancel").json()["status"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"preset": "nope"}, "preset"),
+        ({"preset": "demo", "override": {}}, "override"),
+        ({"preset": "demo", "overrides": []}, "overrides"),
+        ({"preset": "demo", "overrides": {"stepz": 1}}, "stepz"),
+        ({"preset": "demo", "overrides": {"steps.deeper": 1}}, "steps"),
+        ({"preset": "demo", "overrides": {"environment": 3}}, "environment"),
+        ({"preset": "demo", "overrides": {"rewards.format": 3}}, "rewards.format"),
+        ({"preset": "demo", "overrides": {"model.name": "a\0b"}}, "model.name"),
+        ({"preset": "demo", "overrides": {"model.name": "\ud800"}}, "model.name"),
+        ({"preset": "demo", "overrides": {"environment.questions": "/etc/passwd"}}, "environment.questions"),
+        ({"preset": "demo", "overrides": {"environment.questions": "a\0"}}, "environment.questions"),
+    ],
+)
+def test_the_api_refuses_by_field(api, project, body, field):
+    answer = launch(api, **body)
+    assert (answer.status_code, list(answer.json()["fields"])) == (422, [field])
+    assert field in answer.json()["error"]
+    assert not project.runs.exists()
+
+
+def test_a_models_path_on_the_server_is_not_a_name(api, tiny_model):
+    assert (
+        "model.name" in launch(api, preset="demo", overrides={"model.name": str(tiny_model)}).json()["fields"]
+    )
+
+
+def test_a_body_that_is_not_json_is_refused(api):
+    answer = api.post("/api/v1/runs", "{", content_type="application/json")
+    assert (answer.status_code, set(answer.json())) == (400, {"error", "fields"})
