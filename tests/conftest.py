@@ -1,5 +1,6 @@
 """Every test runs against a throwaway home folder with its own real Postgres."""
 
+import atexit
 import contextlib
 import os
 import shutil
@@ -11,7 +12,7 @@ from webapp.home import home
 from webapp.stack.database import open_database
 
 
-def pytest_configure(config):
+def open_scratch_database():
     # A developer's own database and broker must never be touched.
     for name in ("DATABASE_URL", "CELERY_BROKER_URL", "TURNLENS_SECRET_KEY"):
         os.environ.pop(name, None)
@@ -20,9 +21,13 @@ def pytest_configure(config):
     # Tiny models gain nothing from threads, and lose a lot when the cores are shared.
     os.environ["OMP_NUM_THREADS"] = "1"
     resources = contextlib.ExitStack()
-    config.add_cleanup(resources.close)
+    atexit.register(resources.close)
     os.environ["TURNLENS_HOME"] = str(resources.enter_context(scratch_home()))
     resources.enter_context(open_database())
+
+
+# On import rather than in a hook: pytest may load other conftest files, which import models, before any hook.
+open_scratch_database()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from rollouts.errors import Refusal
 from trainer.events import Emit, Progress
@@ -54,7 +54,7 @@ def download_model(name: str, emit: Emit) -> Path:
     except OSError:
         return _config_from_hub(name).parent
     missing = [file for file in plan if file.will_download]
-    meter = _Meter(f"Downloading {name}", sum(file.file_size for file in missing), emit)
+    meter = _Meter(f"Downloading {name}", sum(file.file_size or 0 for file in missing), emit)
     for file in missing:
         huggingface_hub.hf_hub_download(
             name, file.filename, revision=file.commit_hash, tqdm_class=meter.bar_class()

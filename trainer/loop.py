@@ -3,7 +3,6 @@
 import time
 from importlib.metadata import version
 
-import huggingface_hub.utils
 import torch
 import transformers
 
@@ -55,7 +54,6 @@ class Training:
         self.config = config = assignment.config
         self.emit = emit
         transformers.logging.disable_progress_bar()
-        huggingface_hub.utils.disable_progress_bars()
         self.environment = build_environment(config, table_reader(assignment.dataset_files))
         folder = assignment.model_folder or download_model(config.model.name, emit)
         emit(Progress(activity="Loading the model", done=0, total=config.steps))

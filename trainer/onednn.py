@@ -25,7 +25,7 @@ def _frozen_float32_on_cpu(parameter: Tensor) -> bool:
 
 
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Any:
-    return _FrozenLinear.apply(inputs, layer.weight, layer.bias)
+    return _FrozenLinear.apply(inputs, layer.weight, layer.bias)  # type: ignore[no-untyped-call]
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Any:

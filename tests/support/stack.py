@@ -95,7 +95,10 @@ class Stack:
 
     def wait_for(self, run_id, condition):
         def reached():
-            answer = self.api.get(f"runs/{run_id}")
+            try:
+                answer = self.api.get(f"runs/{run_id}")
+            except httpx.TransportError:
+                return False  # some tests kill the web server under an open connection
             return answer.is_success and condition(answer.json()) and answer.json()
 
         return eventually(reached)

@@ -30,7 +30,8 @@ class FlatLayout:
         ids = torch.tensor(episode.ids, device=self.model.device)
         positions = torch.tensor(episode.sampled_positions, device=self.model.device)
         self.tokens_computed += len(ids) - 1
-        logits = self.model(input_ids=ids[None, :-1], logits_to_keep=positions - 1, use_cache=False).logits[0]
+        output = self.model(input_ids=ids[None, :-1], logits_to_keep=positions - 1, use_cache=False)
+        logits: Tensor = output.logits[0]
         return (logits.float() / temperature).log_softmax(-1).gather(-1, ids[positions, None])[:, 0]
 
 

@@ -5,7 +5,6 @@ from urllib.parse import urlencode
 
 from django import forms
 from django.db.models import Exists, F, FloatField, Func, OuterRef, Q, QuerySet, Subquery, TextField, Value
-from django.db.models.expressions import Combinable
 from django.db.models.functions import Cast, NullIf
 
 from rollouts.episode import StopReason
@@ -136,15 +135,16 @@ class EpisodeFilter(forms.Form):
         )
         return Cast(text, FloatField())
 
-    def _sort_key(self) -> Combinable:
+    def _sort_key(self) -> F | Func | Subquery:
         match self.chosen.get("sort", "id"):
             case "score":
                 return self._score()
             case "label":
-                names = Annotation.objects.standing().filter(episode=OuterRef("id")).order_by("label__name")
-                return Subquery(names.values("label__name")[:1])
+                labels = Annotation.objects.standing().filter(episode=OuterRef("id")).order_by("label__name")
+                return Subquery(labels.values("label__name")[:1])
             case "tool":
-                return Cast("tools_called", TextField())
+                names = Func("tools_called", Value(","), function="array_to_string", output_field=TextField())
+                return NullIf(names, Value(""), output_field=TextField())
             case "stop":
                 return NullIf("stop_reason", Value(""))
             case other:
@@ -166,8 +166,8 @@ class EpisodeFilter(forms.Form):
         return present if backwards else present | absent
 
 
-def _labelled(label: str) -> Combinable:
+def _labelled(label: str) -> Q:
     annotations = Annotation.objects.standing().filter(episode=OuterRef("id"))
     if label in ("any", "none"):
-        return Exists(annotations) if label == "any" else ~Exists(annotations)
-    return Exists(annotations.filter(label__key=label))
+        return Q(Exists(annotations)) if label == "any" else ~Q(Exists(annotations))
+    return Q(Exists(annotations.filter(label__key=label)))

@@ -53,7 +53,7 @@ def verbatim(text: str, language: str = "") -> SafeString:
 
 
 def markdown(text: str) -> SafeString:
-    return mark_safe(_MARKDOWN.render(text))
+    return SafeString(_MARKDOWN.render(text))
 
 
 def tool_language(tool: str, arguments: str) -> str:

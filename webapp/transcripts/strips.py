@@ -78,7 +78,7 @@ class Strip:
 
     @property
     def verdict(self) -> str:
-        return {None: "", 0: "✗", 1: "✓"}.get(self.success, "~")
+        return "" if self.success is None else {0.0: "✗", 1.0: "✓"}.get(self.success, "~")
 
     @property
     def note(self) -> str:

@@ -51,6 +51,10 @@ def token_views(episode: Episode) -> list[TokenView]:
     advantages = dict(episode.advantages.values_list("turn", "value"))
     for span in tokens.spans:
         for view, logprob in zip(views[span.start : span.end], span.logprobs, strict=False):
-            own = (span.turn + 1, logprob, advantages.get(span.turn), view.position == span.start)
-            views[view.position] = TokenView(*view[:3], *own)
+            views[view.position] = view._replace(
+                turn_number=span.turn + 1,
+                logprob=logprob,
+                advantage=advantages.get(span.turn),
+                starts_turn=view.position == span.start,
+            )
     return views

@@ -74,8 +74,8 @@ def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], w
         return context
     first = form.ids(scope, COUNT_LIMIT + 1)
     ids, has_previous, has_next = _page(request, form, scope, first)
-    extra = {"run_name": F("run__name"), "prompt": Left(Coalesce("task__prompt", "opening__request"), 120)}
-    rows = Episode.objects.annotate(**extra).defer("metadata").in_bulk(ids)
+    prompt = Left(Coalesce("task__prompt", "opening__request"), 120)
+    rows = Episode.objects.annotate(run_name=F("run__name"), prompt=prompt).defer("metadata").in_bulk(ids)
     strips = strips_of([rows[one] for one in ids if one in rows], CELLS)
     found = snippets(ids, form.chosen["q"]) if "q" in form.chosen else {}
     return context | {
