@@ -14,7 +14,7 @@ from trainer import presets
 from trainer.config import RunConfig
 from webapp.accounts.models import Project
 from webapp.runs.curves import SPAN_SIZES, close_spans
-from webapp.runs.models import Run, Step
+from webapp.runs.models import Evaluation, Run, Step
 from webapp.transcripts import models as stored
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.search import index_some
@@ -127,7 +127,9 @@ def _store(run: Run, groups: list[records.Group]) -> None:
     refresh_summaries(list(ids.values()))
 
 
+@transaction.atomic
 def add_steps(run: Run, count: int) -> None:
+    """With an evaluation at every tenth."""
     rng, first = random.Random(0), run.steps.count() + 1
 
     def step(number: int) -> dict[str, Any]:
@@ -137,9 +139,11 @@ def add_steps(run: Run, count: int) -> None:
         fixed = {"run_id": run.id, "attempt": 1, "reward_version": 1, "change": ""}
         return fixed | {"number": number, "seconds": 5 + rng.random(), "metrics": json.dumps(metrics)}
 
-    _copy(Step, map(step, range(first, count + 1)))
+    steps = [step(number) for number in range(first, count + 1)]
+    _copy(Step, steps)
+    _copy(Evaluation, (one | {"step": one["number"], "episodes": 100} for one in steps[9::10]))
     with connection.cursor() as cursor:
-        cursor.execute("ANALYZE runs_step")
+        cursor.execute("ANALYZE runs_step, runs_stepspan")
     for number in range(first, count + 1):
         if number % SPAN_SIZES[0] == 0:
             close_spans(run, number)

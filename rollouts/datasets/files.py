@@ -23,6 +23,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_FENCED = re.compile(r"(\s*)```\w*(\n.*)```", re.DOTALL)
+_JSON_START = re.compile(r'\s*+(?:(?://|#).*\n\s*+)*+(?=\{|\[\s*[{\]\["])')
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
 
 
@@ -95,8 +97,11 @@ def _as_windows_1252(data: bytes) -> str | None:
 
 
 def _read_text(name: str, text: str) -> Table:
-    if re.match(r"\s*(\{|\[\s*[{\]\[\"])", text):
-        return _read_json(name, text)
+    if fenced := _FENCED.fullmatch(text.rstrip()):
+        text = fenced[1] + fenced[2]
+    if start := _JSON_START.match(text):
+        # Line ends stay, so that errors count lines as an editor does.
+        return _read_json(name, "\n" * start[0].count("\n") + text[start.end() :])
     return read_delimited(name, text)
 
 

@@ -76,7 +76,7 @@ class Row:
             raise Refusal(f"{self.place}: {column} must be text, not {type(value).__name__}")
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        return well_formed(str(value)).strip()
+        return well_formed(str(value)).strip("\0").strip()
 
 
 @dataclass(frozen=True)

@@ -120,3 +120,4 @@ addEventListener("hashchange", followAnchor);
 watchPlaceholders();
 markMatches();
 followAnchor();
+if (location.hash === "#flag") openFlagDialog();

@@ -10,11 +10,12 @@ function moveFocus(step) {
 }
 
 function press(key) {
-  const group = key === "g" && document.activeElement.dataset.group;
+  const strip = document.activeElement.closest("a.strip");
+  const address = strip && { g: strip.dataset.group, f: `${strip.href}#flag` }[key];
   const quoted = CSS.escape(key);
   const target = document.querySelector(`[data-key="${quoted}"], [data-key-too="${quoted}"]`);
   if (key === "j" || key === "k") moveFocus(key === "j" ? 1 : -1);
-  else if (group) location.href = group;
+  else if (address) location.href = address;
   else if (target instanceof HTMLInputElement) target.focus();
   else if (target) {
     // A slash on a page without a search box leads to the one that has it.

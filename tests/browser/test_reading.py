@@ -128,6 +128,7 @@ def test_a_search_is_saved_and_read_through_from_the_keyboard(page, run):
     page.locator(".tokens .sampled").hover()
     expect(page.locator("#token-readout")).to_contain_text("logprob −0.5000")
     press("g", then="From scores to advantages")
+    press("j", "f", then="Flag this episode as reward hacking")
 
 
 def test_a_group_explains_itself_and_leads_to_its_task(page, run):

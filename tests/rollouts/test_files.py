@@ -33,6 +33,8 @@ SAVED = {
     "jsonl in UTF-16 with no mark": JSONL.encode("utf-16-le"),
     "jsonl, gzipped": gzip.compress(JSONL.encode()),
     "jsonl with a number for an answer": JSONL.replace('["1979"]', "1979.0").encode(),
+    "jsonl copied with its fence": f"```jsonl\n{JSONL}```\n".encode(),
+    "jsonl under a comment": f"// exported today\n{JSONL}".encode(),
     "json array": json.dumps(ROWS, indent=2).encode(),
     "json under a key": json.dumps({"version": 1, "data": ROWS}).encode(),
     "pretty objects in a row": "".join(json.dumps(row, indent=2) for row in ROWS).encode(),

@@ -7,7 +7,7 @@ from webapp.runs.charts import run_charts
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr(curves, "SPAN_SIZES", (4, 16))
-    monkeypatch.setattr(curves, "MAX_BLOCKS", 10)
+    monkeypatch.setattr(curves, "MAX_POINTS", 20)
 
 
 def record(run, values, first=1, **options):
@@ -31,6 +31,15 @@ def test_a_long_run_is_thinned_without_losing_a_spike(run):
     assert found["step"] == sorted(set(found["step"]))
     assert (found["block"], len(points)) == (16, 9 * 2 + 2 + 3)
     assert {step: value for step, value in points.items() if value != 1} == {17: 99, 32: -99, 148: 50, 151: 7}
+
+
+def test_many_evaluations_are_thinned_too_and_keep_their_last_value(run):
+    for step in range(100):
+        recording.record_evaluation(run, step, 1.0, 1, {"success": {33: 0.0, 99: 0.7}.get(step, 0.5)})
+    found = curves.held_out_curves(run, ["success", "never_reported"])
+    points = dict(zip(found["step"], found["metrics"].pop("success"), strict=True))
+    assert (len(points), found["metrics"]) == (9 * 2 + 10, {})
+    assert {step: value for step, value in points.items() if value != 0.5} == {39: 0, 99: 0.7}
 
 
 def test_steps_that_a_resume_repeats_leave_the_blocks(run):

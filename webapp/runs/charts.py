@@ -54,9 +54,10 @@ ALL = (
 
 
 def run_charts(run: Run, *, headline_only: bool) -> dict[str, Any]:
-    training, held_out = training_curves(run), held_out_curves(run)
-    names = list(training["metrics"])
     charts = list(HEADLINE if headline_only else ALL)
+    training = training_curves(run)
+    held_out = held_out_curves(run, [name for chart in charts if chart.held_out for name in chart.metrics])
+    names = list(training["metrics"])
     if not headline_only:
         placed = {name for chart in ALL for name in chart.pick(names)}
         charts += [Chart(name.replace("_", " "), (name,)) for name in names if name not in placed]
@@ -76,7 +77,7 @@ def run_charts(run: Run, *, headline_only: bool) -> dict[str, Any]:
 
 def comparison_charts(runs: Sequence[Run]) -> dict[str, Any]:
     curves = {f"training-{index}": training_curves(run) for index, run in enumerate(runs)}
-    curves |= {f"held_out-{index}": held_out_curves(run) for index, run in enumerate(runs)}
+    curves |= {f"held_out-{index}": held_out_curves(run, ["success"]) for index, run in enumerate(runs)}
     wanted = [
         ("Held-out success", "held_out", "success"),
         ("Training reward", "training", "reward"),

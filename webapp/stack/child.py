@@ -88,6 +88,7 @@ def _serve(descriptor: str) -> None:
         lifespan="off",
         access_log=False,
         ws_max_size=4096,
+        ws_per_message_deflate=False,  # it would compress every update once for each viewer
         timeout_graceful_shutdown=2,
     )
     uvicorn.Server(config).run([socket.socket(fileno=int(descriptor))])
