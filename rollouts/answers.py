@@ -5,10 +5,13 @@ import unicodedata
 from collections.abc import Iterable
 
 from rollouts.episode import Episode, Task
+from rollouts.text import UNSPACED
 
 ANSWER_TAG = "answer"
 _ANSWER = re.compile(rf"<{ANSWER_TAG}>(.*?)</{ANSWER_TAG}>", re.DOTALL)
 _ARTICLES = frozenset({"a", "an", "the"})
+_MEANINGFUL = re.compile(r"(?<=\d)\.(?=\d)|(?<!\S)-(?=\d)|(?<=\b[a-z])(\+\+|#)")
+_POSSESSIVE = re.compile(r"['’]s\b", re.IGNORECASE)
 
 
 def final_answer(episode: Episode) -> str | None:
@@ -25,12 +28,21 @@ def right_answers(task: Task) -> list[str]:
 
 
 def words(text: str) -> list[str]:
-    """The usual question-answering normalisation: no case, punctuation or articles."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
-    # A typeset dash and a typed hyphen are the same answer, so both become a space.
-    spaced = "".join(" " if unicodedata.category(char) == "Pd" else char for char in folded)
-    found = "".join(char for char in spaced if unicodedata.category(char)[0] not in "PS").split()
+    """The usual question-answering normalisation: no case, punctuation or articles.
+
+    Unlike the usual one it tells 3.5 from 35, -5 from 5, and C++ from C.
+    """
+    folded = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
+    kept = {index for found in _MEANINGFUL.finditer(folded) for index in range(*found.span())}
+    plain = "".join(char if index in kept else _plain(char) for index, char in enumerate(folded))
+    found = re.sub(f"[{UNSPACED}]", r" \g<0> ", plain).split()
     return [word for word in found if word not in _ARTICLES] or found or folded.split()
+
+
+def _plain(char: str) -> str:
+    category = unicodedata.category(char)
+    # A typeset dash and a typed hyphen are the same answer, so both become a space.
+    return " " if category == "Pd" else "" if category[0] in "PS" else char
 
 
 def matches(text: str, answers: Iterable[str]) -> bool:
@@ -39,5 +51,6 @@ def matches(text: str, answers: Iterable[str]) -> bool:
 
 def contained_answer(text: str, answers: Iterable[str]) -> str | None:
     """The longest of the answers that stands in the text as whole words."""
-    haystack = f" {' '.join(words(text))} "
-    return max((one for one in answers if f" {' '.join(words(one))} " in haystack), key=len, default=None)
+    readings = [f" {' '.join(words(one))} " for one in {text, _POSSESSIVE.sub("", text)}]
+    found = (one for one in answers if any(f" {' '.join(words(one))} " in reading for reading in readings))
+    return max(found, key=len, default=None)

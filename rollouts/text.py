@@ -1,4 +1,7 @@
-"""Text that every tokenizer and serialiser accepts."""
+"""Small facts about text."""
+
+UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+"""A regular expression's range of Chinese and Japanese characters, each of which counts as a word."""
 
 
 def well_formed(text: str) -> str:

@@ -26,6 +26,20 @@ def check_model(name: str, folder: Path | None) -> None:
     kinds = config.get("architectures") or []
     if kinds and not any(kind.endswith(_LANGUAGE_MODELS) for kind in kinds):
         raise Refusal(f"{name} is a {kinds[0]}, not a causal language model")
+    if not _has_weights(path.parent) and (folder or _hub_lacks_weights(name)):
+        raise Refusal(f"{name} has no safetensors weights, and pickled ones are not loaded")
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors"))
+
+
+def _hub_lacks_weights(name: str) -> bool:
+    """False if the hub does not say; the download will then tell."""
+    try:
+        return not any(file.endswith(".safetensors") for file in huggingface_hub.list_repo_files(name))
+    except Exception:  # the hub's errors and its HTTP client's share no base class
+        return False
 
 
 def _config_from_hub(name: str) -> Path:
@@ -51,8 +65,10 @@ def download_model(name: str, emit: Emit) -> Path:
         plan = huggingface_hub.snapshot_download(
             name, allow_patterns=_WANTED, ignore_patterns="*/*", dry_run=True
         )
-    except OSError:
-        return _config_from_hub(name).parent
+    except OSError as error:
+        if _has_weights(cached := _config_from_hub(name).parent):
+            return cached
+        raise Refusal(f"{name} could not be downloaded, since the hub did not answer: {error}") from error
     missing = [file for file in plan if file.will_download]
     meter = _Meter(f"Downloading {name}", sum(file.file_size or 0 for file in missing), emit)
     for file in missing:

@@ -104,7 +104,9 @@ class Training:
         ]
         width = config.sampling.parallel_episodes
         for start in range(0, len(groups), width):
-            self._report(f"Evaluating held-out tasks: {start} of {len(groups)}", step)
+            self._report(
+                f"Evaluating held-out tasks: {start} of {len(groups)}", step, 1 - start / len(groups)
+            )
             batch = groups[start : start + width]
             self.collector.fill(batch, 1, config.eval.temperature, f"{config.seed}/eval")
             self.emit(GroupsScored(groups=batch))
@@ -115,8 +117,8 @@ class Training:
         metrics = summarise(groups, config.limits)
         self.emit(EvalDone(step=step, seconds=seconds, episodes=len(groups), metrics=metrics))
 
-    def _report(self, activity: str, steps_done: int) -> None:
-        left = self.forecast.seconds_left(steps_done)
+    def _report(self, activity: str, steps_done: int, evaluating: float = 0) -> None:
+        left = self.forecast.seconds_left(steps_done, evaluating)
         self.emit(Progress(activity=activity, done=steps_done, total=self.config.steps, seconds_left=left))
 
     def _system(self) -> dict[str, str]:

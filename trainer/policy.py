@@ -38,8 +38,6 @@ class Policy:
 def load_policy(settings: ModelSettings, folder: Path, seed: int, checkpoint: Path | None = None) -> Policy:
     device = _device(settings)
     weights = checkpoint if checkpoint and not settings.lora_rank else folder
-    if not any(weights.glob("*.safetensors")):
-        raise FieldRefusal({"model.name": "it has no safetensors weights, and pickled ones are not loaded"})
     model: Any = AutoModelForCausalLM.from_pretrained(
         weights, dtype=_dtype(settings, device), use_safetensors=True, trust_remote_code=False
     )

@@ -29,6 +29,11 @@ def build_environment(config: RunConfig, read: TableReader) -> Environment:
         environment = config.environment.build(tables)
     if config.sampling.tasks_per_step > (count := len(environment.tasks("train"))):
         raise FieldRefusal({"sampling.tasks_per_step": f"more than the {count} tasks there are to train on"})
+    # Every tokenizer takes at least a token for each word, so this needs none.
+    openings = (environment.opening(task) for task in environment.tasks("train"))
+    sizes = (sum(len(message.content.split()) for message in opening) for opening in openings)
+    if not any(size + config.sampling.max_new_tokens <= config.sampling.max_context for size in sizes):
+        raise FieldRefusal({"sampling.max_context": "no task's prompt fits in it beside max_new_tokens"})
     return environment
 
 

@@ -1,5 +1,6 @@
 """Which tasks a step uses, what else happens after it, and how long the rest should take."""
 
+import math
 import random
 from collections import deque
 from collections.abc import Sequence
@@ -35,9 +36,12 @@ class Forecast:
         self.step_seconds: deque[float] = deque(maxlen=10)
         self.eval_seconds: deque[float] = deque(maxlen=2)
 
-    def seconds_left(self, steps_done: int) -> float | None:
+    def seconds_left(self, steps_done: int, evaluating: float = 0) -> float | None:
+        """`evaluating` is the share that is left of an evaluation now under way."""
         if not self.step_seconds:
             return None
         last, every = self._config.steps, self._config.eval.every
-        evaluations = -(-last // every) - steps_done // every
-        return (last - steps_done) * fmean(self.step_seconds) + evaluations * fmean(self.eval_seconds or [0])
+        evaluations = math.ceil(last / every) - steps_done // every if steps_done < last else 0
+        return (last - steps_done) * fmean(self.step_seconds) + (evaluations + evaluating) * fmean(
+            self.eval_seconds or [0]
+        )

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from rollouts.datasets.table import Row, Table
 from rollouts.errors import Refusal
@@ -14,6 +15,7 @@ from rollouts.errors import Refusal
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+_QUOTATION_IN_CELL = re.compile(r'(?:^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
 # A header is a short label. This tells a one-column file of prose from a title above a table.
 _LABEL = re.compile(r"[^.!?\n]{0,60}\.?\d*")
 
@@ -40,7 +42,12 @@ def read_delimited(name: str, text: str) -> Table:
 
 def _lines(name: str, text: str, delimiter: str) -> Iterator[Line]:
     """The rows that hold anything, each with the line that it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    # Many tools write tab-separated text with no quoting, and then a cell may begin with a quotation.
+    unquoted = delimiter == "\t" and _QUOTATION_IN_CELL.search(text)
+    quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     number = 1
     try:
         for cells in reader:
@@ -63,7 +70,7 @@ def _header_index(lines: list[Line]) -> int:
     for index, (_, cells) in enumerate(lines[:-1]):
         # pandas leaves the header of its index column empty.
         wide = _filled(cells) + (not cells[0] and _filled(cells) > 1) >= usual
-        if wide and all(_LABEL.fullmatch(cell) for cell in cells):
+        if wide and 2 * sum(bool(_LABEL.fullmatch(cell)) for cell in cells) >= len(cells):
             return index
     return 0
 

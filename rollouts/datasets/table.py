@@ -12,7 +12,7 @@ from typing import Any
 from rollouts.errors import Refusal
 from rollouts.text import well_formed
 
-_QUOTED_LIST = re.compile(r"""\[\s*(["'].*["']\s*,?\s*)?\]""", re.DOTALL)
+_LIST = re.compile(r"""\[\s*(["'].*["']\s*,?\s*|[-\d][-\d.,\s]*)?\]""", re.DOTALL)
 
 
 def column_key(header: object) -> str:
@@ -46,7 +46,7 @@ class Row:
     def optional_texts(self, column: str | None) -> list[str]:
         """A cell that holds one value or a list; in a CSV file, a list written as JSON or by Python."""
         value = self.cells.get(column) if column else None
-        if isinstance(value, str) and _QUOTED_LIST.fullmatch(value.strip()):
+        if isinstance(value, str) and _LIST.fullmatch(value.strip()):
             value = self._parse_list(value.strip(), column)
         items = value if isinstance(value, list) else [value]
         return [text for item in items if (text := self._as_text(item, column))]

@@ -19,15 +19,14 @@ from rollouts.rewards import Grade
 from rollouts.rewards.exact_match import exact_match
 from rollouts.rewards.retrieval import support_in
 from rollouts.settings import DatasetName, OptionalDatasetName
+from rollouts.text import UNSPACED
 from rollouts.tools import Tool, ToolError
 
 INSTRUCTIONS = "Search for the facts, then give a short answer as <answer>text</answer>."
 NO_RESULTS = "(nothing found)"
 HELD_OUT_ONE_IN = 10
 
-# Chinese and Japanese have no spaces to split on, so each of their characters is a term.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_TERM = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
 
 
@@ -68,20 +67,21 @@ class Corpus:
     def __init__(self, table: Table, passage_words: int) -> None:
         text = table.column("text", "passage", "contents", "content")
         title, key = table.optional_column("title"), table.optional_column("id")
-        self._documents: list[str] = []
+        self._whole: list[str] = []
         self._shown: list[str] = []
-        self._by_name: dict[str, str] = {}
+        self._by_name: dict[str, list[str]] = {}
         for row in table.rows:
-            heading, body = row.optional_text(title), row.text(text)
-            self._documents.append(f"{heading} {body}")
+            heading, body = row.optional_text(title), row.text(text).split()
             # One line a passage, so that rewards can tell from a stored result which ones came back.
-            shown = " ".join([*(f"{heading}:".split() if heading else ()), *body.split()[:passage_words]])
-            self._shown.append(shown)
-            for name in (row.optional_text(key), heading):
-                self._by_name.setdefault(name, shown)
+            start = f"{heading}:".split() if heading else []
+            self._whole.append(" ".join(start + body))
+            self._shown.append(" ".join(start + body[:passage_words]))
+            for name in {row.optional_text(key), heading} - {""}:
+                self._by_name.setdefault(name, []).append(self._whole[-1])
 
-    def passage(self, name: str) -> str | None:
-        return self._by_name.get(name)
+    def passages(self, name: str) -> list[str]:
+        """Uncut, so that a task is the same whatever a run shows. The chunks of an article share a title."""
+        return self._by_name.get(name, [])
 
     def search(self, query: str, count: int) -> list[str]:
         terms = [term for term in _terms(query) if term in self._index.vocab_dict]
@@ -95,7 +95,7 @@ class Corpus:
     @cached_property
     def _index(self) -> bm25s.BM25:
         index = bm25s.BM25()
-        index.index([_terms(document) for document in self._documents], show_progress=False)
+        index.index([_terms(document) for document in self._whole], show_progress=False)
         return index
 
 
@@ -164,9 +164,9 @@ def _read_tasks(table: Table, corpus: Corpus) -> list[Task]:
         task = Task(id=row.optional_text(key) or _digest(prompt), prompt=prompt)
         task.grading["answers"] = list(row.texts(answers))
         if names := row.optional_texts(supporting):
-            if missing := [name for name in names if corpus.passage(name) is None]:
+            if missing := [name for name in names if not corpus.passages(name)]:
                 raise Refusal(f"{row.place}: no passage has the id or title {missing[0]!r}")
-            task.grading["supporting"] = [corpus.passage(name) for name in names]
+            task.grading["supporting"] = [list(corpus.passages(name)) for name in names]
         _add(tasks, task, row.place)
     return list(tasks.values())
 

@@ -4,6 +4,7 @@ const LONGEST_LOG = 5000;
 const page = document.body.dataset;
 const indicator = document.getElementById("connection");
 const held = new Map();
+const early = new Map();
 let failures = 0;
 
 function connect() {
@@ -29,7 +30,9 @@ function connect() {
 
 function receive(region) {
   const element = document.getElementById(region.id);
-  if (!element) return;
+  early.delete(region.id);
+  // A turn that is being fetched may have been read before this change.
+  if (!element) return early.set(region.id, region);
   if ("hold" in element.dataset && isBeingRead(element)) {
     held.set(element, region);
     noteOf(element).hidden = false;
@@ -69,6 +72,9 @@ function merge(element, html) {
 
 if (page.live) {
   connect();
+  document.addEventListener("htmx:afterSwap", () => {
+    for (const region of [...early.values()]) if (early.has(region.id) && document.getElementById(region.id)) receive(region);
+  });
   setInterval(() => held.forEach(receive), 500);
   document.addEventListener("click", ({ target }) => {
     const element = document.getElementById(target.dataset.releases);

@@ -10,6 +10,7 @@ from websockets.sync.client import connect
 from rollouts.episode import Episode
 from tests.support.records import episode, group
 from tests.support.rows import make_member, make_project
+from tests.support.stack import eventually
 from webapp.accounts.actions import sign_in_path
 from webapp.jobs import actions as jobs
 from webapp.jobs.models import Job
@@ -40,6 +41,20 @@ def test_an_episode_in_play_shows_each_turn_as_it_ends(page, run):
     expect(page.locator("#turn-1 .advantage")).to_contain_text("+1.400")
     expect(page.locator("#ending")).to_contain_text("exact_match")
     expect(page.locator("#turn-1")).to_have_attribute("data-untouched", "yes")
+
+
+def test_scores_that_come_while_their_turn_is_being_fetched_are_not_lost(page, run):
+    whole, delayed = episode("first"), []
+    ingest(run, episodes=[Episode(id=whole.id)])
+    page.route("**/turns/1?*", lambda route: delayed.append((route, route.fetch())))
+    page.goto(f"/episodes/{whole.id}")
+    ingest(run, episodes=[Episode(id=whole.id, turns=whole.turns[:1])])
+    eventually(lambda: page.title() and delayed)
+    ingest(run, episodes=[whole])
+    expect(page.locator("#ending")).to_contain_text("exact_match")
+    route, unscored = delayed[0]
+    route.fulfill(response=unscored)
+    expect(page.locator("#turn-1")).to_contain_text("tool_call")
 
 
 def test_a_dropped_socket_says_so_and_misses_nothing(page, stack, run, job):

@@ -58,6 +58,15 @@ def test_line_separators_inside_text_do_not_split_a_record():
     assert read_table("p", '{"text": "a\u2028b\x85c"}\n'.encode()).rows[0].text("text") == "a\u2028b\x85c"
 
 
+def test_unquoted_tabs_odd_headers_and_lists_of_numbers_are_read():
+    (row,) = read_table("p", b'id\ttext\n1\t"Hey Jude" is a song.\n').rows
+    assert row.text("text") == '"Hey Jude" is a song.'
+    rows = read_table(
+        "q", b'question,answer,checked?\nwhen was it,"[1969, 1970]",yes\nwho was it,Bo,no\n'
+    ).rows
+    assert [row.texts("answer") for row in rows] == [["1969", "1970"], ["Bo"]]
+
+
 def test_one_column_of_prose_keeps_its_commas():
     rows = read_table("p", b'text\n"One, two."\nThree; four.\nFive.\n').rows
     assert [row.text("text") for row in rows] == ["One, two.", "Three; four.", "Five."]

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollouts.answers import contained_answer, matches
 from rollouts.credit import rewards_of
 from rollouts.datasets import people
 from rollouts.datasets.files import read_file
@@ -118,6 +119,34 @@ def test_only_whole_words_in_a_real_result_count_as_retrieval():
 )
 def test_hedged_answers_do_not_pay(text, outcome):
     assert paid([text]).outcome == pytest.approx(outcome)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "exact", "contained"),
+    [
+        ("The 1979-80 Season!", "1979–80 season", True, True),
+        ("1,000", "1000", True, True),
+        ("McDonalds", "McDonald's", True, True),
+        ("Shakespeare's play", "Shakespeare", False, True),
+        ("张三出生于北京。", "北京", False, True),
+        ("35", "3.5", False, False),
+        ("5", "-5", False, False),
+        ("C", "C++", False, False),
+    ],
+)
+def test_answers_are_compared_as_a_reader_would(text, answer, exact, contained):
+    assert (matches(text, [answer]), contained_answer(text, [answer]) == answer) == (exact, contained)
+
+
+def test_any_chunk_of_a_supporting_article_is_paid_once_however_it_is_cut():
+    chunks = [
+        {"title": "Tower", "text": text} for text in ("It is tall and old.", "Gustave built it in Paris.")
+    ]
+    question = [{"question": "Who?", "answer": "Gustave", "supporting": "Tower"}]
+    cut, whole = build(question, chunks, passage_words=2), build(question, chunks)
+    searches = ["<search>Gustave</search>", "<search>tall</search>"]
+    assert paid(searches, environment=cut).turns == pytest.approx((0.7, 0))
+    assert cut.tasks("train") == whole.tasks("train")
 
 
 def test_success_does_not_depend_on_the_rewards():

@@ -52,6 +52,7 @@ def test_overrides_may_be_dotted_or_nested_and_can_drop_a_reward():
         ("sampling.temperature", 0, "greater than"),
         ("sampling.max_new_tokens", 5000, "less than sampling.max_context"),
         ("sampling.tasks_per_step", 5000, "more than the 1000 tasks"),
+        ("sampling.max_context", 32, "no task's prompt fits"),
         ("credit.estimator", "ppo", "'turn'"),
         ("model.name", "/etc", "unknown model"),
         ("model.name", "turnlens-tests/no-such-model", "unknown model"),
@@ -67,6 +68,12 @@ def test_a_bad_setting_is_refused_by_name(key, value, message):
 def test_a_model_that_does_not_generate_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["BertForMaskedLM"]}')
     with pytest.raises(FieldRefusal, match=r"model\.name: tiny is a BertForMaskedLM"):
+        preflight.check(tiny_config(), preflight.table_reader({}), tmp_path)
+
+
+def test_a_model_without_safetensors_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    with pytest.raises(FieldRefusal, match="no safetensors weights"):
         preflight.check(tiny_config(), preflight.table_reader({}), tmp_path)
 
 

@@ -152,7 +152,7 @@ def test_an_episode_that_fills_the_context_is_stopped_and_scored(run):
     assert full
     assert all(one.advantages for one in full)
     with pytest.raises(FieldRefusal, match=r"sampling\.max_context"):
-        run({"sampling.max_context": 21})
+        run({"sampling.max_context": int(prompt) - 8, "sampling.max_new_tokens": 2})
 
 
 def test_bfloat16_trains(run):
@@ -188,3 +188,4 @@ def test_time_left_counts_the_steps_and_evaluations_to_come():
     forecast.step_seconds.extend([1, 3])
     forecast.eval_seconds.append(100)
     assert forecast.seconds_left(12) == 13 * 2 + 2 * 100
+    assert forecast.seconds_left(25, evaluating=0.5) == 50

@@ -7,6 +7,7 @@ from tests.support.records import episode, group
 from webapp.jobs import actions, sweep
 from webapp.jobs.lease import Cancelled, Lease, LeaseLost
 from webapp.jobs.models import Job, Worker
+from webapp.runs.recording import record_step
 from webapp.runs.waiting import why_queued
 from webapp.transcripts.ingest import ingest
 
@@ -81,6 +82,13 @@ def test_waiting_behind_a_long_run_is_no_fault(job, worker):
     assert why_queued(waiting) == "Every gpu worker is busy; this is next."
     Worker.objects.update(seen_at=LONG_AGO)
     assert why_queued(waiting).startswith("No worker is serving the gpu queue")
+
+
+def test_a_group_whose_update_never_came_is_not_called_trained(job, worker):
+    ingest(job.run, [group(episode(), episode(success=0), step=step) for step in (1, 2)])
+    record_step(job.run, 1, 1.0, {})
+    actions.end(job, "failed", "NaN")
+    assert list(job.run.groups.order_by("step").values_list("trained", flat=True)) == [True, False]
 
 
 def test_cancelling_a_queued_job_ends_it_at_once(job, worker, user):

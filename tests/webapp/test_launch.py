@@ -7,6 +7,7 @@ from tests.support.records import TINY
 from trainer import presets
 from trainer.config import RunConfig
 from webapp.datasets.actions import local_copy, upload
+from webapp.jobs.models import Worker
 
 pytestmark = pytest.mark.usefixtures("tiny_model")
 
@@ -129,6 +130,14 @@ def test_the_api_refuses_by_field(api, project, body, field):
     assert (answer.status_code, list(answer.json()["fields"])) == (422, [field])
     assert field in answer.json()["error"]
     assert not project.runs.exists()
+
+
+def test_a_device_that_no_worker_has_is_refused(api):
+    worker = Worker.objects.create(host="here", pid=1, queues=["gpu"])
+    body = {"preset": "demo", "overrides": TINY | {"model.device": "cuda"}}
+    assert list(launch(api, **body).json()["fields"]) == ["model.device"]
+    Worker.objects.filter(id=worker.id).update(gpus=["NVIDIA H100"])
+    assert launch(api, **body).status_code == 201
 
 
 def test_a_models_path_on_the_server_is_not_a_name(api, tiny_model):

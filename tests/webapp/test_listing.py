@@ -146,6 +146,7 @@ def test_every_way_of_searching_finds_the_same(api, facts, monkeypatch, indexed,
         ("PONDER", "reasoning", "Ponder"),
         ("größe", "text", "Größe"),
         ("ПРИВЕТ", "text", "привет"),
+        ("ΔΡΌΜΟΣ", "text", "δρόμος"),
         ("京", "result", "京"),
         ("100%", "arguments", "100%"),
         ("a_b\\c", "arguments", "a_b\\c"),
@@ -157,7 +158,11 @@ def test_search_reads_every_field_literally_in_any_case(page, run, text, field, 
     call = ToolCall(name="calc", arguments="100% a_b\\c", result="東京")
     reply = Message(role="user", content="'; DROP TABLE")
     turn = Turn(
-        index=0, reasoning="x" * 500 + " Ponder", text="Größe привет", tool_calls=[call], replies=[reply]
+        index=0,
+        reasoning="x" * 500 + " Ponder",
+        text="Größe привет δρόμος",
+        tool_calls=[call],
+        replies=[reply],
     )
     wanted = episode(turns=[turn], messages=[Message(role="user", content="The ask")], scores=[])
     ingest(run, episodes=[wanted, episode("1000 axbc")])

@@ -55,6 +55,28 @@ def test_the_sum_is_shown_only_if_it_gives_the_stored_advantages(page, project, 
     assert "cannot be worked out" in page.get(f"/groups/{batch.id}").text
 
 
+def test_a_late_divergence_is_brought_into_view(page, run):
+    same = ["same"] * 14
+    batch = group(
+        episode(*same, *["a"] * 20),
+        episode(*same, *["a"] * 19, "b", success=0),
+        episode(*same, "c", success=0),
+    )
+    ingest(run, [batch])
+    context = page.get(f"/groups/{batch.id}").context
+    strips = context["stack"].strips
+    assert [[cell.number for cell in strip.cells if cell.diverges] for strip in strips] == [[15], [], [15]]
+    assert "diverges at turn 34" in strips[1].note
+    assert next(diff.number for diff in context["diffs"] if not diff.same) == 15
+
+
+def test_an_experiment_can_take_the_name_of_an_emptied_one(page, run):
+    page.post(f"/runs/{run.id}/edit", {"experiment": "Other"})
+    run.refresh_from_db()
+    page.post(f"/experiments/{run.experiment_id}/rename", {"name": "Trials"})
+    assert list(run.project.experiments.values_list("id", "name")) == [(run.experiment_id, "Trials")]
+
+
 def test_any_two_siblings_are_diffed_word_by_word(page, run):
     batch = group(episode("x"), episode("Ada Holt", success=0), episode("Ada Byron", "more", success=0))
     ingest(run, [batch])

@@ -1,6 +1,7 @@
 """This process's row in the table of workers."""
 
 import os
+import platform
 import shutil
 import socket
 import subprocess
@@ -9,7 +10,7 @@ from uuid import uuid4
 
 from django.db.models.functions import Now
 
-from webapp.jobs.models import Worker
+from webapp.jobs.models import APPLE_GPU, Worker
 
 _ID = uuid4()
 queues: list[str] = []
@@ -26,6 +27,9 @@ def retire() -> None:
 
 @cache
 def _gpus() -> list[str]:
+    """Found without torch, which a worker never imports."""
+    if "gpu" in queues and (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return [APPLE_GPU]
     if "gpu" not in queues or not shutil.which("nvidia-smi"):
         return []
     result = subprocess.run(

@@ -8,6 +8,7 @@ from webapp.accounts.models import Project, User
 
 WORKER_SILENCE = timedelta(seconds=20)
 """A worker that has been silent this long counts as gone."""
+APPLE_GPU = "Apple silicon"
 
 
 class Status(models.TextChoices):
@@ -45,6 +46,10 @@ class Worker(models.Model):
     seen_at = models.DateTimeField(db_default=Now())
 
     objects = WorkerQuerySet.as_manager()
+
+    @property
+    def devices(self) -> set[str]:
+        return {"cpu", *("mps" if name == APPLE_GPU else "cuda" for name in self.gpus)}
 
 
 class Job(models.Model):

@@ -14,7 +14,7 @@ from webapp.cleaning import clean_text
 from webapp.datasets.actions import read_dataset
 from webapp.home import local_models, run_folder
 from webapp.jobs import actions as jobs
-from webapp.jobs.models import Job, Status
+from webapp.jobs.models import Job, Status, Worker
 from webapp.runs.models import Experiment, Run
 from webapp.transcripts.actions import delete_episodes, interrupt_open_episodes
 
@@ -35,6 +35,7 @@ def launch(
     """Queue a training run, or refuse it. An unnamed run is called `stem`, with a number."""
     name, experiment = _checked_name("name", name), _checked_name("experiment", experiment)
     config = RunConfig.parse(values)
+    _check_device(config.model.device)
     preflight.check(
         config, lambda dataset: read_dataset(project, dataset), local_models().get(config.model.name)
     )
@@ -84,6 +85,9 @@ def rename(target: Project | Experiment, name: str) -> None:
     target.name = _checked_name("name", name) or target.name
     try:
         with transaction.atomic():
+            if isinstance(target, Experiment):
+                # One that has lost all its runs is listed nowhere, and must not keep its name.
+                target.project.experiments.filter(name=target.name, runs=None).exclude(id=target.id).delete()
             target.save(update_fields=["name"])
     except IntegrityError as error:
         raise Refusal(f"There already is an experiment called “{target.name}”.") from error
@@ -96,6 +100,13 @@ def follow_job(job: Job, **_: object) -> None:
     Run.objects.filter(id=job.run.id).update(status=job.status)
     if job.status != Status.RUNNING:
         interrupt_open_episodes(job.run)
+
+
+def _check_device(device: str) -> None:
+    """With no worker up there is nothing to go by, and the run waits."""
+    present = set[str]().union(*(worker.devices for worker in Worker.objects.serving("gpu")))
+    if present and device not in {"auto", *present}:
+        raise FieldRefusal({"model.device": f"no worker has a {device} device; choose auto"})
 
 
 def _checked_name(field: str, name: str, longest: int = MAX_NAME) -> str:

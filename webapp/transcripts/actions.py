@@ -1,6 +1,6 @@
 """Changes to stored episodes other than growing them, which is `ingest`'s."""
 
-from django.db.models import F
+from django.db.models import F, Q
 
 from rollouts.episode import StopReason
 from rollouts.errors import Refusal
@@ -16,9 +16,10 @@ _DELETE_BATCH = 2000
 
 def interrupt_open_episodes(run: Run) -> None:
     """Seal what was being played when the trainer ended. Its turns so far stay."""
+    unfinished = Q(trained=None) | Q(trained=True, step__gt=F("run__step"))
+    run.groups.filter(unfinished, superseded=False).update(trained=False, skip_reason="the run stopped first")
     if ids := list(run.episodes.filter(stop_reason="").values_list("id", flat=True)):
         run.episodes.filter(id__in=ids).update(stop_reason=StopReason.INTERRUPTED)
-        run.groups.filter(trained=None).update(trained=False, skip_reason="the run stopped first")
         announce(run.id, "episodes", *ids)
         send_after_commit("transcripts.index", queue="cpu")
 

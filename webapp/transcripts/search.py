@@ -36,10 +36,10 @@ _WALK = """
 SELECT id FROM ({ordered} OFFSET 0) listed (id)
 WHERE coalesce(
     (SELECT text FROM transcripts_searchtext WHERE episode_id = listed.id), episode_text(listed.id)
-) LIKE lower(%s)
+) LIKE fold_case(%s)
 LIMIT %s
 """
-_LOOK_UP = "SELECT episode_id FROM transcripts_searchtext WHERE text LIKE lower(%s)"
+_LOOK_UP = "SELECT episode_id FROM transcripts_searchtext WHERE text LIKE fold_case(%s)"
 _SNIPPETS = """
 SELECT DISTINCT ON (episode_id) episode_id, turn, field, start - greatest(start - %(margin)s, 1),
     substr(body, greatest(start - %(margin)s, 1), 2 * %(margin)s + length(%(text)s))
@@ -54,7 +54,7 @@ FROM (
     UNION ALL
     SELECT e.id, NULL, 'request', request FROM transcripts_episode e
     JOIN transcripts_opening o ON o.id = e.opening_id WHERE e.id = ANY(%(ids)s)
-) fields (episode_id, turn, field, body), LATERAL strpos(lower(body), lower(%(text)s)) start
+) fields (episode_id, turn, field, body), LATERAL strpos(fold_case(body), fold_case(%(text)s)) start
 WHERE start > 0 ORDER BY episode_id, turn
 """
 

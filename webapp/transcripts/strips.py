@@ -62,6 +62,10 @@ class Strip:
     episode: Episode
     cells: list[Cell] = field(default_factory=list)
     flags: int = 0
+    skipped: int = 0
+    """Turns left out before the first cell."""
+    diverges_at: int | None = None
+    """A turn's number, if that is past the last cell."""
 
     @property
     def url(self) -> str:
@@ -69,7 +73,7 @@ class Strip:
 
     @property
     def hidden(self) -> int:
-        return max(self.episode.turn_count - len(self.cells), 0)
+        return max(self.episode.turn_count - self.skipped - len(self.cells), 0)
 
     @property
     def success(self) -> float | None:
@@ -85,8 +89,9 @@ class Strip:
         """How it ended, unless that was in the ordinary way."""
         reason = self.episode.stop_reason
         notes = [
-            f"+{self.hidden:,} turns" if self.hidden else "" if self.cells else "no turns",
+            f"+{self.hidden:,} turns" if self.hidden else "" if self.episode.turn_count else "no turns",
             "" if reason == StopReason.COMPLETED else formats.words(reason) or "…",
+            f"diverges at turn {self.diverges_at}" if self.diverges_at else "",
             "superseded" if self.episode.superseded else "",
         ]
         return ", ".join(filter(None, notes))
@@ -204,3 +209,20 @@ def _mark_divergence(strips: Sequence[Strip]) -> None:
             differing.diverges = True
     if marked := [index for strip in strips[1:] for index, cell in enumerate(strip.cells) if cell.diverges]:
         strips[0].cells[min(marked)].diverges = True
+
+
+def focus_on_divergence(stack: Stack, width: int) -> None:
+    """Keep this many cells of each strip, from just before the group's first divergence if that is late."""
+    first = min((cell.number for strip in stack.strips for cell in strip.cells if cell.diverges), default=1)
+    start = first - 2 if first > width else 0
+    for strip in stack.strips:
+        strip.diverges_at = next(
+            (cell.number for cell in strip.cells[start + width :] if cell.diverges), None
+        )
+        strip.skipped, strip.cells = min(start, len(strip.cells)), strip.cells[start : start + width]
+
+
+def first_difference(first: Strip, second: Strip) -> int:
+    """The index of the first turn in which they differ, or 0 if there is none."""
+    pairs = enumerate(zip(first.cells, second.cells, strict=False))
+    return next((index for index, (a, b) in pairs if a.fingerprint != b.fingerprint), 0)

@@ -20,6 +20,7 @@ class TokenView(NamedTuple):
     logprob: float | None = None
     advantage: float | None = None
     starts_turn: bool = False
+    trained: bool = False
 
     @property
     def classes(self) -> str:
@@ -32,7 +33,7 @@ class TokenView(NamedTuple):
         where = f"position {self.position}, id {self.id}"
         if self.logprob is None:
             return f"{where}, not sampled: loss mask 0"
-        mask = "loss mask 1" if self.advantage is not None else "no advantage, so not in the loss"
+        mask = "loss mask 1" if self.trained else "sampled but not trained on"
         logprob, advantage = formats.number(self.logprob, 4), formats.signed(self.advantage, 4)
         return f"{where}, turn {self.turn_number}, {mask}, logprob {logprob}, advantage {advantage}"
 
@@ -56,5 +57,6 @@ def token_views(episode: Episode) -> list[TokenView]:
                 logprob=logprob,
                 advantage=advantages.get(span.turn),
                 starts_turn=view.position == span.start,
+                trained=span.turn in advantages and bool(episode.group and episode.group.trained),
             )
     return views

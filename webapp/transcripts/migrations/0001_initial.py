@@ -9,12 +9,15 @@ from django.db import migrations, models
 
 # What search reads. A unit separator stands between the fields, so that no match spans two of them.
 SEARCH_FUNCTIONS = """
+CREATE FUNCTION fold_case(body text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN replace(lower(body), 'ς', 'σ');
+
 CREATE FUNCTION message_text(messages jsonb) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN (SELECT string_agg(message ->> 'content', chr(31)) FROM jsonb_array_elements(messages) message);
 
 CREATE FUNCTION episode_text(episode bigint) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN lower(concat_ws(
+    RETURN fold_case(concat_ws(
         chr(31),
         (SELECT request FROM transcripts_opening o JOIN transcripts_episode e ON e.opening_id = o.id WHERE e.id = episode),
         (SELECT string_agg(concat_ws(chr(31), reasoning, text, message_text(replies)), chr(31)) FROM transcripts_turn WHERE episode_id = episode),
@@ -458,5 +461,5 @@ class Migration(migrations.Migration):
             model_name="turn",
             constraint=models.UniqueConstraint(fields=("episode", "index"), name="turn_once"),
         ),
-        migrations.RunSQL(SEARCH_FUNCTIONS, "DROP FUNCTION episode_text, message_text"),
+        migrations.RunSQL(SEARCH_FUNCTIONS, "DROP FUNCTION episode_text, message_text, fold_case"),
     ]

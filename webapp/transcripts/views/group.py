@@ -12,29 +12,31 @@ from webapp.accounts.access import UserRequest, find
 from webapp.transcripts.arithmetic import arithmetic_of
 from webapp.transcripts.diffs import SHOWN_TURNS, diff_episodes
 from webapp.transcripts.markup import verbatim
-from webapp.transcripts.models import Episode, Group, Task
-from webapp.transcripts.strips import stacks_of
+from webapp.transcripts.models import Group, Task
+from webapp.transcripts.strips import Strip, first_difference, focus_on_divergence, stacks_of
 
 LARGEST_GROUP = 1024
+COMPARED_TURNS = 1000
 GROUPS_PER_PAGE = 20
 
 
 @require_GET
 def group(request: UserRequest, uuid: UUID) -> HttpResponse:
     found = find(Group.objects.select_related("run", "project", "task"), request.user, uuid=uuid)
-    stack = stacks_of([found], episodes_each=LARGEST_GROUP, cells_each=12)[0]
-    episodes = [strip.episode for strip in stack.strips]
+    stack = stacks_of([found], episodes_each=LARGEST_GROUP, cells_each=COMPARED_TURNS)[0]
+    diff = _diff(request, stack.strips) if len(stack.strips) > 1 else {}
+    focus_on_divergence(stack, SHOWN_TURNS)
     credit = found.run.config.get("credit")
+    settings = CreditSettings.model_validate(credit) if credit else None
+    arithmetic = arithmetic_of([strip.episode for strip in stack.strips], settings)
     context = {
         "group": found,
         "run": found.run,
         "project": found.project,
         "stack": stack,
-        "arithmetic": arithmetic_of(episodes, CreditSettings.model_validate(credit) if credit else None),
+        "arithmetic": arithmetic,
     }
-    return render(
-        request, "transcripts/group.html", context | (_diff(request, episodes) if len(episodes) > 1 else {})
-    )
+    return render(request, "transcripts/group.html", context | diff)
 
 
 @require_GET
@@ -55,14 +57,17 @@ def task(request: UserRequest, uuid: UUID) -> HttpResponse:
     return render(request, "transcripts/task.html", context)
 
 
-def _diff(request: UserRequest, ranked: list[Episode]) -> dict[str, Any]:
-    """The best against the worst, unless two others are chosen."""
-    by_uuid = {str(episode.uuid): episode for episode in ranked}
-    pair = by_uuid.get(request.GET.get("a", ""), ranked[0]), by_uuid.get(request.GET.get("b", ""), ranked[-1])
-    starts = range(0, max(episode.turn_count for episode in pair), SHOWN_TURNS)
-    page = Paginator(starts or [0], 1).get_page(request.GET.get("page"))
+def _diff(request: UserRequest, ranked: list[Strip]) -> dict[str, Any]:
+    """The best against the worst unless two others are chosen, opened where they first differ."""
+    ranks = {str(strip.episode.uuid): rank for rank, strip in enumerate(ranked)}
+    chosen = ranks.get(request.GET.get("a", ""), 0), ranks.get(request.GET.get("b", ""), len(ranked) - 1)
+    first, second = (ranked[rank] for rank in chosen)
+    starts = range(0, max(first.episode.turn_count, second.episode.turn_count, 1), SHOWN_TURNS)
+    page = Paginator(starts, 1).get_page(
+        request.GET.get("page") or first_difference(first, second) // SHOWN_TURNS + 1
+    )
     return {
-        "pair": [(episode, ranked.index(episode) + 1) for episode in pair],
-        "diffs": diff_episodes(*pair, start=page[0]),
+        "pair": [(ranked[rank].episode, rank + 1) for rank in chosen],
+        "diffs": diff_episodes(first.episode, second.episode, start=page[0]),
         "page": page,
     }
