@@ -42,7 +42,8 @@ class TreeLayout:
             rows.append([choices.setdefault(choice, len(choices)) for choice in own])
         hidden = self.hidden_states(tree, 0, len(tree))
         nodes, targets = torch.tensor(list(choices), device=hidden.device).unbind(1)
-        chunks = zip(hidden[nodes].split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
+        # Plain indexing would add up a shared node's gradients in an order that varies between threads.
+        chunks = zip(hidden.index_select(0, nodes).split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
         # Each chunk's logits are dropped, and computed again in the backward pass.
         logprobs = torch.cat(
             [checkpoint(self._pick, *chunk, temperature, use_reentrant=False) for chunk in chunks]

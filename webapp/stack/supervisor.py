@@ -117,6 +117,8 @@ def _children(logs: Path, queues: list[str], listener: socket.socket) -> Iterato
     finally:
         for child in children:
             child.ask_to_stop()
+        with contextlib.suppress(OSError):  # after a hang-up the terminal is gone
+            say("Stopping. A run in progress goes on from its last checkpoint at the next start.")
         for child in children:
             child.wait_or_kill(8)
 
