@@ -18,7 +18,7 @@ function connect() {
   };
   socket.onmessage = ({ data }) => {
     const { number, regions } = JSON.parse(data);
-    regions.forEach(receive);
+    regions.map(filledIn).forEach(receive);
     page.event = number;
   };
   socket.onclose = () => {
@@ -26,6 +26,20 @@ function connect() {
     indicator.textContent = "Disconnected. Reconnecting…";
     setTimeout(connect, Math.min(250 * 2 ** failures++, 4000));
   };
+}
+
+function parsed(html) {
+  return Object.assign(document.createElement("template"), { innerHTML: html });
+}
+
+/** The server sends a stub for each part that has not changed. */
+function filledIn(region) {
+  const element = document.getElementById(region.id);
+  if (!element || !region.html.includes("data-unchanged")) return region;
+  const known = parsed(held.get(element)?.html ?? element.innerHTML).content;
+  const next = parsed(region.html);
+  for (const stub of next.content.querySelectorAll("[data-unchanged]")) stub.replaceWith(known.getElementById(stub.id) ?? "");
+  return { ...region, html: next.innerHTML };
 }
 
 function receive(region) {
@@ -65,9 +79,7 @@ function show(element, { html, mode }) {
 }
 
 function merge(element, html) {
-  const template = document.createElement("template");
-  template.innerHTML = html;
-  element.append(...[...template.content.children].filter((child) => !document.getElementById(child.id)));
+  element.append(...[...parsed(html).content.children].filter((child) => !document.getElementById(child.id)));
 }
 
 if (page.live) {

@@ -81,8 +81,11 @@ def test_new_groups_wait_while_someone_reads(page, run):
     ingest(run, [group(episode("new"), episode(), step=2)])
     expect(page.get_by_role("button", name="Paused while you read")).to_be_visible()
     expect(page.locator(".strip").first).to_contain_text("old")
+    ingest(run, [group(episode("newer"), episode(), step=3)])
     page.mouse.move(0, 0)
-    expect(page.locator(".strip").first).to_contain_text("new")
+    expect(page.locator(".stack .strip:first-of-type .cell:first-child bdi")).to_have_text(
+        ["newer", "new", "old"]
+    )
 
 
 def open_socket(stack, run, user, after=0, **options):

@@ -6,7 +6,16 @@ from django.db import connection
 CHANNEL = "turnlens"
 
 Kind = Literal[
-    "status", "progress", "system", "log", "step", "evaluation", "checkpoint", "episodes", "annotation"
+    "status",
+    "progress",
+    "system",
+    "log",
+    "step",
+    "evaluation",
+    "checkpoint",
+    "episodes",
+    "superseded",
+    "annotation",
 ]
 
 # Numbered under the run's row lock. A sequence's ids commit out of order, and a replay would skip some.

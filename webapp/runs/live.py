@@ -13,7 +13,7 @@ from webapp.review.models import Annotation
 from webapp.runs.charts import run_charts
 from webapp.runs.models import Run
 from webapp.runs.waiting import why_queued
-from webapp.transcripts.models import Split
+from webapp.transcripts.models import Episode, Split
 from webapp.transcripts.strips import stacks_of
 
 Context = dict[str, Any]
@@ -39,11 +39,19 @@ def figures(run: Run) -> Context:
     return {"first_evaluation": first, "last_evaluation": last, "held_out": held_out}
 
 
-def newest_groups(run: Run) -> Context:
-    """Training groups once there are any; until then the first evaluation is all there is to watch."""
+def newest_groups(run: Run, changed_episodes: set[int] | None = None) -> Context:
+    """Training groups once there are any; until then the first evaluation is all there is to watch.
+
+    Given the episodes that changed, other groups have no stack, and the browser keeps the one it has.
+    """
     groups = run.groups.filter(superseded=False).select_related("task").order_by("-id")
-    newest = list(groups.filter(split=Split.TRAIN)[:NEWEST_GROUPS]) or list(groups[:NEWEST_GROUPS])
-    return {"stacks": stacks_of(newest, episodes_each=16, cells_each=8)}
+    drawn = newest = list(groups.filter(split=Split.TRAIN)[:NEWEST_GROUPS]) or list(groups[:NEWEST_GROUPS])
+    if changed_episodes:
+        members = Episode.objects.filter(group__in=newest).values_list("id", "group")
+        changed = {group_id for episode_id, group_id in members if episode_id in changed_episodes}
+        drawn = [group for group in newest if group.id in changed]
+    stacks = {stack.group.id: stack for stack in stacks_of(drawn, episodes_each=16, cells_each=8)}
+    return {"groups": [(group, stacks.get(group.id)) for group in newest]}
 
 
 def newest_flags(run: Run) -> Context:
@@ -76,9 +84,9 @@ TABS = {
         *_HEADER,
         Part("figures", {"evaluation", "step"}, figures),
         Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=True)}),
-        Part("groups", {"episodes", "annotation", "status"}, newest_groups),
+        Part("groups", {"episodes", "annotation", "status", "superseded"}, newest_groups),
         Part("flags", {"annotation"}, newest_flags),
-        Part("log", set(), log),
+        Part("log", {"log"}, log),
     ),
     "charts": (
         *_HEADER,
@@ -89,7 +97,7 @@ TABS = {
         *_HEADER,
         Part("system", {"system"}),
         Part("checkpoints", {"checkpoint", "status"}, checkpoints),
-        Part("log", set(), lambda run: log(run, 2000)),
+        Part("log", {"log"}, lambda run: log(run, 2000)),
     ),
 }
 
@@ -114,8 +122,14 @@ class RunPage:
         run = Run.objects.get(id=self.run_id)
         for part in TABS[self.tab]:
             template = f"runs/regions.html#{part.name}"
-            if part.kinds & changes.keys():
-                yield Region.of(f"run-{part.name}", template, {"run": run, **part.context(run)})
-            elif part.name == "log" and "log" in changes:
-                lines = LogLine.objects.filter(id__in=changes["log"]).order_by("id")
-                yield Region.of("run-log", template, {"log": lines}, merge=True)
+            if not part.kinds & changes.keys():
+                continue
+            if part.name == "log":
+                context = {"log": LogLine.objects.filter(id__in=changes["log"]).order_by("id")}
+            elif part.name == "groups" and not changes.keys() & {"status", "superseded"}:
+                context = newest_groups(
+                    run, changes.get("episodes", set()) | changes.get("annotation", set())
+                )
+            else:
+                context = part.context(run)
+            yield Region.of(f"run-{part.name}", template, {"run": run, **context}, merge=part.name == "log")

@@ -1,6 +1,7 @@
 """Finds Postgres's programs on this machine, or installs conda-forge's build."""
 
 import asyncio
+import os
 import re
 import shutil
 import subprocess
@@ -59,6 +60,8 @@ def _has_trigrams(folder: Path) -> bool:
 
 def _install(prefix: Path, major: int) -> None:
     say(f"No suitable Postgres is installed. Fetching version {major} from conda-forge into {prefix} ...")
+    # Under root, the server runs as another user, who has to be able to read these files.
+    umask = os.umask(0o022)
     try:
         with tempfile.TemporaryDirectory(dir=prefix.parent) as cache:
             asyncio.run(_solve_and_link(prefix, major, Path(cache)))
@@ -68,6 +71,8 @@ def _install(prefix: Path, major: int) -> None:
             f"could not install Postgres {major} from conda-forge ({str(error).strip()}). "
             "Install it with your system's package manager, or set DATABASE_URL"
         ) from error
+    finally:
+        os.umask(umask)
 
 
 async def _solve_and_link(prefix: Path, major: int, cache: Path) -> None:

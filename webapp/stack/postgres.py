@@ -172,17 +172,21 @@ class Postgres:
         user: dict[str, Any] = {}
         if self._owner:
             user = {"user": self._owner.pw_uid, "group": self._owner.pw_gid, "extra_groups": []}
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            cwd="/",
-            env={"PATH": os.defpath, "LC_ALL": "C"},
-            start_new_session=True,
-            **user,
-        )
+        try:
+            return subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                cwd="/",
+                env={"PATH": os.defpath, "LC_ALL": "C"},
+                start_new_session=True,
+                **user,
+            )
+        except OSError as error:
+            who = self._owner.pw_name if self._owner else "this user"
+            raise Refusal(f"cannot run Postgres's programs as {who} ({error}); set DATABASE_URL") from error
 
 
 def _unprivileged_user() -> pwd.struct_passwd:

@@ -29,7 +29,7 @@ def supersede(run: Run, first_step: int) -> None:
     run.groups.filter(step__gte=first_step).update(superseded=True)
     count = run.episodes.filter(step__gte=first_step, superseded=False).update(superseded=True)
     Run.objects.filter(id=run.id).update(episode_count=F("episode_count") - count)
-    announce(run.id, "episodes")
+    announce(run.id, "superseded")
 
 
 def delete_episodes(run: Run) -> None:

@@ -57,8 +57,9 @@ class EpisodePage:
                 yield Region.of(f"pay-{(turn or 0) + 1}", f"{_PARTS}#pay", {"pay": beside})
 
 
-def later_turns(episode: Episode, start: int) -> list[int]:
+def later_turns(episode: Episode, start: int) -> list[str]:
+    """Their numbers as text, which a template prints several times faster."""
     return [
-        index + 1
+        str(index + 1)
         for index in episode.turns.filter(index__gte=start).order_by("index").values_list("index", flat=True)
     ]

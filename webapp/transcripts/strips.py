@@ -5,9 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from html import escape
 
 from django.db.models import Count, F, Window
 from django.db.models.functions import MD5, Concat, Left, RowNumber
+from django.utils.safestring import SafeString
 
 from rollouts.episode import StopReason
 from rollouts.text import well_formed
@@ -52,9 +55,20 @@ class Cell:
     def paid(self) -> str:
         return "" if self.reward is None else f"r {formats.brief(self.reward)}"
 
-    @property
-    def title(self) -> str:
-        return f"Turn {self.number}, {self.heading}{' (failed)' if self.error else ''}: {self.detail}"
+    # A page has hundreds of cells, and a template would spend most of the page's time on them.
+    def markup(self) -> str:
+        heading, detail = escape(self.heading), escape(self.detail)
+        title = f"Turn {self.number}, {heading}{' (failed)' if self.error else ''}: {detail}"
+        return (
+            f'<span class="{self.classes}" title="{title}"><b>{heading}</b><bdi>{detail}</bdi>'
+            f"<small>{self.paid}</small><i>{self.advantage}</i></span>"
+        )
+
+    def link_markup(self) -> str:
+        return (
+            f'<a class="{self.classes}" href="#turn-{self.number}"><small>{self.number}</small>'
+            f"<b>{escape(self.heading)}</b><bdi>{escape(self.detail)}</bdi><i>{self.advantage}</i></a>"
+        )
 
 
 @dataclass
@@ -67,9 +81,15 @@ class Strip:
     diverges_at: int | None = None
     """A turn's number, if that is past the last cell."""
 
-    @property
+    @cached_property
     def url(self) -> str:
         return self.episode.get_absolute_url()
+
+    def markup(self) -> SafeString:
+        return SafeString("".join(cell.markup() for cell in self.cells))
+
+    def outline_markup(self) -> SafeString:
+        return SafeString("".join(cell.link_markup() for cell in self.cells))
 
     @property
     def hidden(self) -> int:

@@ -461,5 +461,9 @@ class Migration(migrations.Migration):
             model_name="turn",
             constraint=models.UniqueConstraint(fields=("episode", "index"), name="turn_once"),
         ),
+        # Text that fits in a page stays there, uncompressed: a search may have to read a great deal of it.
+        migrations.RunSQL(
+            "ALTER TABLE transcripts_searchtext SET (toast_tuple_target = 8160)", migrations.RunSQL.noop
+        ),
         migrations.RunSQL(SEARCH_FUNCTIONS, "DROP FUNCTION episode_text, message_text, fold_case"),
     ]
