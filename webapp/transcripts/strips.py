@@ -143,11 +143,10 @@ def strips_of(episodes: Sequence[Episode], cells_each: int) -> list[Strip]:
     for (episode_id, paid_turn), paid in _rewards(list(strips), cells_each).items():
         if found := cells.get((episode_id, paid_turn)):
             found.reward = paid
-    for episode_id, turn in (
-        Annotation.objects.standing().filter(episode__in=strips).values_list("episode", "turn")
-    ):
+    flags = Annotation.objects.standing().filter(episode__in=strips)
+    for episode_id, flagged_turn in flags.values_list("episode", "turn"):
         strips[episode_id].flags += 1
-        if turn is not None and (found := cells.get((episode_id, turn))):
+        if flagged_turn is not None and (found := cells.get((episode_id, flagged_turn))):
             found.flagged = True
     return list(strips.values())
 
