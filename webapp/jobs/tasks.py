@@ -10,7 +10,7 @@ from django.utils.module_loading import import_string
 from rollouts.errors import Refusal
 from webapp.celery import app
 from webapp.jobs import actions, heartbeat
-from webapp.jobs.lease import Cancelled, Lease, LeaseLost, WorkerStopping
+from webapp.jobs.lease import Cancelled, Lease, LeaseLost, WorkerStopping, stopping
 from webapp.jobs.models import Job, Status
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,8 @@ class JobFailed(Exception):
 
 @app.task(name="jobs.work")
 def work(job_id: str) -> None:
-    lease = Lease.claim(UUID(job_id), heartbeat.beat())
+    # A worker that is shutting down may still be handed the message that it has just sent.
+    lease = None if stopping.is_set() else Lease.claim(UUID(job_id), heartbeat.beat())
     if lease is None:
         return
     with contextlib.suppress(LeaseLost):
