@@ -25,6 +25,8 @@ class CreditSettings(Settings):
     """Discount per turn, for the turn estimator."""
     alpha: float = Field(1.0, ge=0, le=1)
     """Weight of later rewards, for the mt_grpo estimator."""
+    divide_by_std: bool = True
+    """Off, z-scores are only centred, as the dr_grpo loss has them. The turn estimator never divides."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ def rewards_of(scores: Iterable[Score], turn_count: int) -> Rewards | None:
     return Rewards(turns, math.fsum(paid.get(None, ())))
 
 
-def z_scores(values: Sequence[float]) -> list[float]:
+def z_scores(values: Sequence[float], divide: bool = True) -> list[float]:
     mean = math.fsum(values) / len(values)
     std = math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1))
-    return [_without_residue(value - mean) / (std + STD_FLOOR) for value in values]
+    return [_without_residue(value - mean) / (std + STD_FLOOR if divide else 1) for value in values]
 
 
 def rewards_to_go(rewards: Rewards, discount: float) -> list[float]:
@@ -92,30 +94,30 @@ def _turn(group: Sequence[Rewards], settings: CreditSettings) -> list[list[float
     ]
 
 
-def standardised(group: Sequence[Rewards]) -> list[Rewards]:
+def standardised(group: Sequence[Rewards], divide: bool) -> list[Rewards]:
     """Every reward as a z-score, over the turns of the longest episode. A turn not taken scores 0."""
     longest = max(len(rewards.turns) for rewards in group)
     padded = [rewards.turns + (0.0,) * (longest - len(rewards.turns)) for rewards in group]
-    columns = [z_scores(column) for column in zip(*padded, strict=True)]
-    outcomes = z_scores([rewards.outcome for rewards in group])
+    columns = [z_scores(column, divide) for column in zip(*padded, strict=True)]
+    outcomes = z_scores([rewards.outcome for rewards in group], divide)
     return [Rewards(tuple(column[row] for column in columns), z) for row, z in enumerate(outcomes)]
 
 
 def _mt_grpo(group: Sequence[Rewards], settings: CreditSettings) -> list[list[float]]:
-    pairs = zip(group, standardised(group), strict=True)
+    pairs = zip(group, standardised(group, settings.divide_by_std), strict=True)
     return [rewards_to_go(z, settings.alpha)[: len(rewards.turns)] for rewards, z in pairs]
 
 
 def _on_every_turn(group: Sequence[Rewards], values: Sequence[float]) -> list[list[float]]:
-    return [[z] * len(rewards.turns) for rewards, z in zip(group, z_scores(values), strict=True)]
+    return [[value] * len(rewards.turns) for rewards, value in zip(group, values, strict=True)]
 
 
 def _merged(group: Sequence[Rewards], settings: CreditSettings) -> list[list[float]]:
-    return _on_every_turn(group, [rewards.total for rewards in group])
+    return _on_every_turn(group, z_scores([rewards.total for rewards in group], settings.divide_by_std))
 
 
 def _outcome(group: Sequence[Rewards], settings: CreditSettings) -> list[list[float]]:
-    return _on_every_turn(group, [rewards.outcome for rewards in group])
+    return _on_every_turn(group, z_scores([rewards.outcome for rewards in group], settings.divide_by_std))
 
 
 ESTIMATORS: dict[Estimator, Callable[[Sequence[Rewards], CreditSettings], list[list[float]]]] = {

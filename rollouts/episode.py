@@ -92,7 +92,7 @@ class Advantage(Record):
 
 
 class TokenSpan(Record):
-    """The tokens that the policy sampled in one turn: the only ones that are trained."""
+    """Tokens that the policy sampled, the only ones trained. Text inserted into a turn splits it in two."""
 
     turn: int
     start: int

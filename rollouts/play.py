@@ -25,7 +25,10 @@ class Playthrough:
         definitions = [tool.definition for tool in self._tools.values()]
         opening = dialect.opening(environment.opening(task), definitions)
         self.episode = Episode(messages=opening, tools=definitions)
-        self._stops = [*dialect.stop_strings(definitions), *(f"</{tag}>" for tag in environment.final_tags)]
+        self.stop_strings = [
+            *dialect.stop_strings(definitions),
+            *(f"</{tag}>" for tag in environment.final_tags),
+        ]
 
     @property
     def over(self) -> bool:
@@ -34,7 +37,7 @@ class Playthrough:
     def ends_turn(self, output: str) -> bool:
         """Whether sampling should stop here. A tag inside the reasoning is only thought about."""
         _, action = split_reasoning(output)
-        return any(stop in action for stop in self._stops)
+        return any(stop in action for stop in self.stop_strings)
 
     def take_turn(self, output: str, *, cut_off: bool = False) -> list[Message]:
         """Act on the model's output, and return what it is shown next."""

@@ -71,3 +71,11 @@ def parameters_of(tool: ToolDefinition) -> dict[str, dict[str, Any]]:
     """Each parameter's JSON Schema, by name."""
     properties: Any = tool.parameters.get("properties", {})
     return dict(properties)
+
+
+def text_parameter(tool: ToolDefinition) -> str | None:
+    """Its name, if the tool takes one string and nothing else."""
+    parameters = parameters_of(tool)
+    if [schema.get("type") for schema in parameters.values()] == ["string"]:
+        return next(iter(parameters))
+    return None

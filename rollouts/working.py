@@ -66,12 +66,13 @@ def _turn(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
 
 
 def _mt_grpo(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
-    scores = standardised(group)
+    scores = standardised(group, settings.divide_by_std)
 
     def work(own: int, turn: int) -> Working:
         column = [rewards.turns[turn] if turn < len(rewards.turns) else 0.0 for rewards in group]
-        measure = f"z(r) = {_z(column, own)} = {_write(scores[own].turns[turn])}"
-        outcome = f"z(R) = {_z([rewards.outcome for rewards in group], own)} = {_write(scores[own].outcome)}"
+        measure = f"z(r) = {_z(column, own, settings)} = {_write(scores[own].turns[turn])}"
+        outcomes = [rewards.outcome for rewards in group]
+        outcome = f"z(R) = {_z(outcomes, own, settings)} = {_write(scores[own].outcome)}"
         return Working(f"{measure}\n{outcome}", _discounted(scores[own], turn, settings.alpha))
 
     return work
@@ -80,13 +81,13 @@ def _mt_grpo(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
 def _merged(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
     totals = [rewards.total for rewards in group]
     return lambda own, _: Working(
-        f"total = {_discounted(group[own], 0, 1)} = {_write(totals[own])}", _z(totals, own)
+        f"total = {_discounted(group[own], 0, 1)} = {_write(totals[own])}", _z(totals, own, settings)
     )
 
 
 def _outcome(group: Sequence[Rewards], settings: CreditSettings) -> Writer:
     outcomes = [rewards.outcome for rewards in group]
-    return lambda own, _: Working(f"R = {_write(outcomes[own])}", _z(outcomes, own))
+    return lambda own, _: Working(f"R = {_write(outcomes[own])}", _z(outcomes, own, settings))
 
 
 _BY_ESTIMATOR: dict[Estimator, Callable[[Sequence[Rewards], CreditSettings], Writer]] = {
@@ -97,9 +98,11 @@ _BY_ESTIMATOR: dict[Estimator, Callable[[Sequence[Rewards], CreditSettings], Wri
 }
 
 
-def _z(values: Sequence[float], own: int) -> str:
-    mean, deviation = statistics.fmean(values), statistics.stdev(values)
-    return f"({_write(values[own])} − {_write(mean)}) / ({_write(deviation)} + {STD_FLOOR})"
+def _z(values: Sequence[float], own: int, settings: CreditSettings) -> str:
+    centred = f"{_write(values[own])} − {_write(statistics.fmean(values))}"
+    if not settings.divide_by_std:
+        return f"{centred} (not divided by the deviation)"
+    return f"({centred}) / ({_write(statistics.stdev(values))} + {STD_FLOOR})"
 
 
 def _discounted(rewards: Rewards, turn: int, discount: float) -> str:

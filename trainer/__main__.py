@@ -1,15 +1,19 @@
 """The trainer process: an assignment on stdin, events on the descriptor named by its one argument."""
 
+import itertools
 import os
 import resource
+import select
 import signal
 import sys
 import threading
 import traceback
 
 from rollouts.errors import Refusal
-from trainer.events import Assignment, Event, Failed, Finished
+from trainer.events import PAUSE, Assignment, Event, Failed, Finished, Paused
 from trainer.failures import describe
+
+_STDIN = 0
 
 
 def main() -> int:
@@ -22,13 +26,14 @@ def main() -> int:
             pipe.write(event.model_dump_json().encode() + b"\n")
             pipe.flush()
 
+    pausing = threading.Event()
     try:
-        line = sys.stdin.buffer.readline()
-        threading.Thread(target=_die_when_stdin_closes, daemon=True).start()
+        assignment = Assignment.model_validate_json(_read_line())
+        threading.Thread(target=_listen, args=(pausing, assignment.silence_seconds), daemon=True).start()
         # torch takes seconds to import, and the parent may die meanwhile.
         from trainer.loop import train
 
-        train(Assignment.model_validate_json(line), emit)
+        finished = train(assignment, emit, pausing.is_set)
     except Refusal as refusal:
         emit(Failed(cause=str(refusal), refused=True))
         return 2
@@ -36,20 +41,30 @@ def main() -> int:
         traceback.print_exc()
         emit(Failed(cause=describe(error)))
         return 1
-    emit(Finished(peak_memory_mb=_peak_memory_mb()))
+    emit(Finished(peak_memory_mb=peak_memory_mb()) if finished else Paused())
     return 0
 
 
-def _die_when_stdin_closes() -> None:
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
+def _read_line() -> bytes:
+    """Unbuffered, so that no later line is read ahead and hidden from `select`."""
+    return b"".join(itertools.takewhile(bool, iter(lambda: os.read(_STDIN, 1), b"\n")))
+
+
+def _listen(pausing: threading.Event, silence: float | None) -> None:
+    """A parent that is silent has hung or lost its lease, and another may be about to take over the run."""
+    while select.select([_STDIN], [], [], silence)[0] and (said := os.read(_STDIN, 65536)):
+        if PAUSE in said:
+            pausing.set()
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _peak_memory_mb() -> float:
+def peak_memory_mb() -> float:
     bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 2**20
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    status = main()
+    sys.stdout.flush()
+    # An ordinary exit would wait for threads that are still in a request or a tool.
+    os._exit(status)

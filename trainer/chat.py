@@ -34,6 +34,7 @@ _PROBE_TOOL = ToolDefinition(
     description="Probe.",
     parameters={"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}},
 )
+_EMPTY_THOUGHT = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
 _PROBE_CALL = ToolCall(name="probe", arguments=json.dumps({"text": _MARK}))
 
 
@@ -52,7 +53,7 @@ class Chat:
         if not self._has_system_role and messages[0].role == "system":
             system, first, *rest = messages
             messages = [first.model_copy(update={"content": f"{system.content}\n\n{first.content}"}), *rest]
-        return self._encode(self._render(messages, tools if self.dialect.native else ()))
+        return self.encode(self._render(messages, tools if self.dialect.native else ()))
 
     def continuation(self, last_sampled: int, replies: Sequence[Message]) -> list[int]:
         """The ids between one sampled turn and the next: its closing, the replies, and a new header."""
@@ -61,12 +62,29 @@ class Chat:
         else:
             answer = Message(role="assistant", content=_MARK)
             text = self._render([_QUESTION, answer, *replies]).partition(_MARK)[2]
-        ids = self._encode(text)
+        ids = self.encode(text)
         if last_sampled in self.stop_ids:
             # The model closed the turn itself. Templates may put a space before their closing token.
             closing = [index for index, token in enumerate(ids[:2]) if token in self.stop_ids]
             return ids[closing[0] + 1 :] if closing else ids
         return ids
+
+    def turn(self, message: Message) -> list[int]:
+        """The ids that the model would sample to write this, with the token that closes its turn."""
+        tools = [_PROBE_TOOL] if self.dialect.native else []
+        header = self._render([_QUESTION], tools)
+        # A turn's own think tags are control tokens, where any that came from outside are not.
+        thought, closed, rest = message.content.partition("</think>")
+        reasoning = f"{self._inert(thought.removeprefix('<think>'))}</think>" if closed else ""
+        opening = "<think>" if closed and not header.rstrip().endswith("<think>") else ""
+        message = message.model_copy(update={"content": rest if closed else thought})
+        text = _after(header, self._render([_QUESTION, message], tools, prompt=False))
+        ids = self.encode(opening + reasoning + _EMPTY_THOUGHT.sub("", text) if closed else text)
+        return ids[: next((index + 1 for index, token in enumerate(ids) if token in self.stop_ids), None)]
+
+    def encode(self, text: str) -> list[int]:
+        encode = self._tokenizer.encode
+        return [token for part in text.split(_BREAK) for token in encode(part, add_special_tokens=False)]
 
     def decode(self, sampled: Sequence[int]) -> str:
         ids = sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled
@@ -110,10 +128,6 @@ class Chat:
             return [self._inert(item) for item in value]
         return self._inside_control.sub(rf"\1{_BREAK}", value) if isinstance(value, str) else value
 
-    def _encode(self, text: str) -> list[int]:
-        encode = self._tokenizer.encode
-        return [token for part in text.split(_BREAK) for token in encode(part, add_special_tokens=False)]
-
     def _renders(self, messages: Sequence[Message]) -> bool:
         try:
             return _MARK in self._render(messages)
@@ -127,7 +141,7 @@ class Chat:
         except TemplateError as error:
             raise FieldRefusal({"model.name": f"its chat template cannot be used: {error}"}) from error
         closing = self._control.match(text.partition(_MARK)[2].lstrip())
-        return self._encode(closing[0])[-1:] if closing else []
+        return self.encode(closing[0])[-1:] if closing else []
 
     def _probe_exchange(self) -> list[Message]:
         return [_QUESTION, Message(role="assistant", content="", tool_calls=[_PROBE_CALL])]
@@ -147,12 +161,16 @@ class Chat:
             return None
         if "probe" not in header or not self._after_turn(text):
             return None
-        shared = next((i for i, (a, b) in enumerate(zip(header, text, strict=False)) if a != b), len(header))
-        # A header that ends in `<think>` shares the first letters of `<tool_call>`.
-        start = len(re.sub(r"<\w*\Z", "", text[:shared]))
-        _, turn = split_reasoning(text[start:].removesuffix(self._after_turn(text)))
+        _, turn = split_reasoning(_after(header, text).removesuffix(self._after_turn(text)))
         for dialect in NATIVE_DIALECTS:
             requests = dialect.parse(turn, [_PROBE_TOOL]).requests
             if [(request.name, request.arguments) for request in requests] == [("probe", {"text": _MARK})]:
                 return dialect
         return None
+
+
+def _after(header: str, text: str) -> str:
+    """A rendered turn, without what the prompt for it already holds."""
+    shared = next((i for i, (a, b) in enumerate(zip(header, text, strict=False)) if a != b), len(header))
+    # A header that ends in `<think>` shares the first letters of `<tool_call>`.
+    return text[len(re.sub(r"<\w*\Z", "", text[:shared])) :]

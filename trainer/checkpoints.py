@@ -1,46 +1,66 @@
 """A checkpoint is a folder that plain transformers or peft loads, with the state that resuming needs."""
 
-import json
+import os
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from safetensors.torch import load_file, save_file
 
-from trainer.events import Assignment
+from trainer.manifest import MANIFEST, Manifest
+from trainer.optimizer import Optimizer
 from trainer.policy import Policy
+from trainer.reference import Reference
+from trainer.sharding import placed_like, whole
 
-MANIFEST = "turnlens.json"
-FORMAT_VERSION = 1
-_OPTIMIZER = "optimizer.pt"
-
-
-def save_checkpoint(
-    assignment: Assignment, step: int, policy: Policy, optimizer: torch.optim.Optimizer
-) -> Path:
-    """Written under another name and then renamed, so a folder with a step's name is always whole."""
-    folder = assignment.output / f"step-{step:06d}"
-    partial = folder.with_suffix(".partial")
-    for adapter in getattr(policy.trained, "peft_config", {}).values():
-        # A hub name loads on any machine; the cache folder that it was read from does not.
-        adapter.base_model_name_or_path = str(assignment.model_folder or assignment.config.model.name)
-    try:
-        # Left to decide for itself, peft asks the hub whether the vocabulary was resized.
-        options = {"save_embedding_layers": False} if assignment.config.model.lora_rank else {}
-        policy.trained.save_pretrained(partial, **options)
-        policy.tokenizer.save_pretrained(partial)
-        torch.save(optimizer.state_dict(), partial / _OPTIMIZER)
-        manifest = {
-            "version": FORMAT_VERSION,
-            "step": step,
-            "config": assignment.config.model_dump(mode="json"),
-        }
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
-        return partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+_OPTIMIZER = "optimizer.safetensors"
+_REFERENCE = "reference.safetensors"
 
 
-def restore_optimizer(folder: Path, optimizer: torch.optim.Optimizer) -> int:
-    """Returns the checkpoint's step."""
-    optimizer.load_state_dict(torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True))
-    return int(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["step"])
+@dataclass(frozen=True)
+class TrainedState:
+    policy: Policy
+    optimizer: Optimizer
+    reference: Reference
+
+    def save(self, manifest: Manifest, output: Path | None) -> Path | None:
+        """Every rank calls this, and one gives the output folder.
+
+        It is flushed to the disk under another name and then renamed, so a folder that has a step's name is
+        whole, even after a power cut.
+        """
+        reference = {name: whole(weight).cpu() for name, weight in self.reference.weights.items()}
+        tensors = {_OPTIMIZER: self.optimizer.state(), **({_REFERENCE: reference} if reference else {})}
+        if output is None:
+            self.policy.save(None)
+            return None
+        folder = output / f"step-{manifest.step:06d}"
+        partial = folder.with_suffix(".partial")
+        try:
+            self.policy.save(partial)
+            self.policy.tokenizer.save_pretrained(partial)
+            for name, state in tensors.items():
+                save_file(state, partial / name)
+            (partial / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+            _flush(*partial.rglob("*"), partial)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        _flush(output, output.parent)
+        return folder
+
+    def restore(self, folder: Path) -> None:
+        """All but the policy's weights, which it was loaded with."""
+        self.optimizer.restore(load_file(folder / _OPTIMIZER))
+        if (folder / _REFERENCE).exists():
+            saved, parameters = load_file(folder / _REFERENCE), self.policy.parameters
+            self.reference.weights = {name: placed_like(saved[name], one) for name, one in parameters.items()}
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

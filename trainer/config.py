@@ -1,9 +1,10 @@
 """`RunConfig`: the one description of a run, behind the launch form, TOML files and the API."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
-from pydantic import Field, SerializeAsAny, ValidationError, create_model, field_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, create_model
 
 from rollouts import registry
 from rollouts.credit import CreditSettings
@@ -12,57 +13,35 @@ from rollouts.errors import FieldRefusal, blame
 from rollouts.play import Limits
 from rollouts.rewards import Reward
 from rollouts.settings import Settings
+from trainer import settings
 
 
-class ModelSettings(Settings):
-    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, max_length=1000)
-    """A causal language model on the Hugging Face hub, or one in the server's models folder."""
-    lora_rank: int = Field(16, ge=0, le=1024)
-    """Rank of the adapter on every linear layer; 0 trains the full weights."""
-    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
-    """auto takes CUDA, then MPS, then the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto is bfloat16 for an adapter on a CUDA device that has it, and float32 otherwise."""
+def _registered_environment(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError('expected a table of settings, such as {name = "search"}')
+    return registry.load("environment", value.get("name")).model_validate(value)
 
 
-class SamplingSettings(Settings):
-    tasks_per_step: int = Field(4, ge=1, le=100_000)
-    """Groups in a step."""
-    group_size: int = Field(8, ge=2, le=1024)
-    """Episodes sampled for each task. Advantages compare them with each other."""
-    temperature: float = Field(1.0, ge=0.01, le=10)
-    """Sampling uses the whole distribution: top-p or top-k would bias the gradient."""
-    max_new_tokens: int = Field(256, ge=1, le=1_000_000)
-    """Tokens that the model may write in one turn."""
-    max_context: int = Field(4096, ge=16, le=10_000_000)
-    """Tokens in a whole episode. The model's own limit applies if it is lower."""
-    parallel_episodes: int = Field(32, ge=1, le=4096)
-    """Episodes sampled at once. More is faster on a GPU, and takes more memory."""
+def _registered_rewards(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError("expected a table with the settings of each reward")
+    # TOML has no null, so `false` also switches off a reward that a preset has.
+    chosen = {name: settings for name, settings in value.items() if settings not in (None, False)}
+    if not chosen:
+        raise ValueError("choose at least one reward")
+    fields: dict[str, Any] = {name: (registry.load("reward", name), ...) for name in chosen}
+    return dict(create_model("Rewards", __base__=Settings, **fields).model_validate(chosen))
 
 
-class OptimizerSettings(Settings):
-    learning_rate: float = Field(1e-4, gt=0)
-    """For AdamW, constant, with no weight decay."""
-    max_grad_norm: float = Field(1.0, gt=0)
-    """A larger gradient is scaled down to this norm."""
-    micro_batch_tokens: int = Field(2048, ge=1)
-    """Distinct tokens in one backward pass. It changes memory and speed, never the gradient."""
-    track_kl: bool = True
-    """With an adapter, measure KL from the base model. It costs a forward pass, and is not in the loss."""
+ChosenEnvironment = Annotated[SerializeAsAny[EnvironmentSettings], BeforeValidator(_registered_environment)]
+ChosenRewards = Annotated[dict[str, SerializeAsAny[Reward]], BeforeValidator(_registered_rewards)]
 
 
-class EvalSettings(Settings):
-    every: int = Field(10, ge=1)
-    """Steps between held-out evaluations. There is also one before the first step and one at the end."""
-    tasks: int = Field(100, ge=1)
-    """Held-out tasks, or all if there are fewer. Every evaluation uses the same ones."""
-    temperature: float = Field(1.0, ge=0, le=10)
-    """0 always takes the likeliest token."""
-
-
-class CheckpointSettings(Settings):
-    every: int = Field(10, ge=1)
-    """Steps between checkpoints. There is also one at the end."""
+class MixEntry(Settings):
+    weight: float = Field(1.0, gt=0, le=1e6)
+    """Its share of the tasks, against 1 for the run's own environment."""
+    environment: ChosenEnvironment
+    rewards: ChosenRewards
 
 
 class RunConfig(Settings):
@@ -70,48 +49,91 @@ class RunConfig(Settings):
     """Batches to sample and train on."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the order of tasks, the samples and the adapter's first weights."""
-    model: ModelSettings = ModelSettings()
-    environment: SerializeAsAny[EnvironmentSettings]
-    rewards: dict[str, SerializeAsAny[Reward]]
+    model: settings.ModelSettings = settings.ModelSettings()
+    environment: ChosenEnvironment
+    rewards: ChosenRewards
+    mix: dict[str, MixEntry] = {}
     credit: CreditSettings = CreditSettings()
     limits: Limits = Limits()
-    sampling: SamplingSettings = SamplingSettings()
-    optimizer: OptimizerSettings = OptimizerSettings()
-    eval: EvalSettings = EvalSettings()
-    checkpoints: CheckpointSettings = CheckpointSettings()
+    sampling: settings.SamplingSettings = settings.SamplingSettings()
+    loss: settings.LossSettings = settings.LossSettings()
+    optimizer: settings.OptimizerSettings = settings.OptimizerSettings()
+    eval: settings.EvalSettings = settings.EvalSettings()
+    checkpoints: settings.CheckpointSettings = settings.CheckpointSettings()
+    warm_up: settings.WarmUpSettings = settings.WarmUpSettings()
+    curriculum: settings.CurriculumSettings = settings.CurriculumSettings()
+    thinking: settings.ThinkingSettings = settings.ThinkingSettings()
+    vllm: settings.VllmSettings = settings.VllmSettings()
+    parallel: settings.ParallelSettings = settings.ParallelSettings()
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "RunConfig":
         """Validate plain data, or refuse it with a message for each field that is wrong."""
-        if isinstance(environment := values.get("environment"), dict):
-            with blame("environment.name"):
-                registry.load("environment", environment.get("name"))
-        for name in rewards if isinstance(rewards := values.get("rewards"), dict) else ():
-            with blame(f"rewards.{name}"):
-                registry.load("reward", name)
+        _check_names(values)
+        for label, entry in mix.items() if isinstance(mix := values.get("mix"), dict) else ():
+            with blame(f"mix.{label}"):
+                _check_names(entry if isinstance(entry, dict) else {})
         try:
             config = cls.model_validate(values)
         except ValidationError as error:
             raise FieldRefusal.of(error) from error
-        if config.sampling.max_new_tokens >= config.sampling.max_context:
-            raise FieldRefusal({"sampling.max_new_tokens": "must be less than sampling.max_context"})
+        if problems := dict(config._conflicts()):
+            raise FieldRefusal(problems)
+        if config.loss.name == "dr_grpo":
+            credit = config.credit.model_copy(update={"divide_by_std": False})
+            return config.model_copy(update={"credit": credit})
         return config
 
-    @field_validator("environment", mode="before")
-    @classmethod
-    def _registered_environment(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            raise ValueError('expected a table of settings, such as {name = "search"}')
-        return registry.load("environment", value.get("name")).model_validate(value)
+    @property
+    def entries(self) -> dict[str, MixEntry]:
+        """Every environment of the run, by label. The run's own comes first, labelled with its name."""
+        own = MixEntry.model_construct(environment=self.environment, rewards=self.rewards)
+        return {self.environment.name: own, **self.mix}
 
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _registered_rewards(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            raise ValueError("expected a table with the settings of each reward")
-        # TOML has no null, so `false` also switches off a reward that a preset has.
-        chosen = {name: settings for name, settings in value.items() if settings not in (None, False)}
-        if not chosen:
-            raise ValueError("choose at least one reward")
-        fields: dict[str, Any] = {name: (registry.load("reward", name), ...) for name in chosen}
-        return dict(create_model("Rewards", __base__=Settings, **fields).model_validate(chosen))
+    def dataset_names(self) -> set[str]:
+        sections = [self.warm_up, *(entry.environment for entry in self.entries.values())]
+        return {name for section in sections for name in section.datasets().values()}
+
+    def check_continues(self, earlier: Mapping[str, Any], step: int) -> None:
+        """Refuse to go on from that run's checkpoint of this step with weights of another shape."""
+        problems = {
+            f"model.{name}": f"must stay {earlier['model'][name]}, as in the checkpoint"
+            for name in ("name", "lora_rank")
+            if getattr(self.model, name) != earlier["model"][name]
+        }
+        if self.steps <= step:
+            problems["steps"] = f"must be more than the {step} that the checkpoint has behind it"
+        if problems:
+            raise FieldRefusal(problems)
+
+    def _conflicts(self) -> Iterator[tuple[str, str]]:
+        sampling, curriculum = self.sampling, self.curriculum
+        if sampling.max_new_tokens >= sampling.max_context:
+            yield "sampling.max_new_tokens", "must be less than sampling.max_context"
+        if self.thinking.budget >= sampling.max_new_tokens:
+            yield "thinking.budget", "must be less than sampling.max_new_tokens, to leave room for an answer"
+        rewarded = any("length_target" in entry.rewards for entry in self.entries.values())
+        if rewarded != bool(self.thinking.targets):
+            yield "thinking.targets", "these and the length_target reward each need the other"
+        if max(curriculum.turns, default=0) > self.limits.max_turns:
+            yield "curriculum.turns", "no stage may allow more than limits.max_turns"
+        if curriculum.too_hard >= curriculum.too_easy:
+            yield "curriculum.too_hard", "must be less than curriculum.too_easy"
+        if self.optimizer.minibatches > sampling.tasks_per_step * sampling.group_size:
+            yield "optimizer.minibatches", "more than the episodes in a step"
+        if 0 < self.loss.mismatch_cap < 1:
+            yield "loss.mismatch_cap", "must be at least 1, or 0 for no correction"
+        if self.parallel.ranks > 1 and self.model.device == "mps":
+            yield "parallel.ranks", "several ranks need CUDA or the CPU"
+        for label in self.mix:
+            if label == self.environment.name or not re.fullmatch(r"[\w-]{1,50}", label):
+                yield f"mix.{label}", "a label is one word, and not the name of the run's own environment"
+
+
+def _check_names(values: Mapping[str, Any]) -> None:
+    if isinstance(environment := values.get("environment"), dict):
+        with blame("environment.name"):
+            registry.load("environment", environment.get("name"))
+    for name in rewards if isinstance(rewards := values.get("rewards"), dict) else ():
+        with blame(f"rewards.{name}"):
+            registry.load("reward", name)

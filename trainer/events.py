@@ -4,10 +4,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, HttpUrl, TypeAdapter, ValidationError
 
 from rollouts.episode import Group, Record
+from rollouts.errors import Refusal
 from trainer.config import RunConfig
+
+
+class Server(Record):
+    """The replicas of a vLLM server."""
+
+    urls: list[str] = []
+    key: str = Field("", repr=False)
+
+    @classmethod
+    def at(cls, urls: list[str], key: str) -> "Server":
+        for url in urls:
+            try:
+                parsed = HttpUrl(url)
+            except ValidationError:
+                raise Refusal(f"{url!r} is not a URL such as http://127.0.0.1:8001") from None
+            if parsed.username or parsed.password or parsed.query:
+                raise Refusal("a server's URL appears in logs, so it may hold no password or query")
+        if not (key.isascii() and key.isprintable()):
+            raise Refusal("the API key has characters that cannot be sent in a header")
+        return cls(urls=list(dict.fromkeys(urls)), key=key.strip())
 
 
 class Assignment(Record):
@@ -19,7 +40,25 @@ class Assignment(Record):
     """None for a model on the hub."""
     dataset_files: dict[str, Path] = {}
     """By dataset name. A name that is not here is a built-in dataset."""
+    server: Server = Server()
+    gpus: list[str] | None = None
+    """The UUIDs of those that it may use; None for all."""
     resume_from: Path | None = None
+    forked: bool = False
+    """Whether that checkpoint is another run's, which this one has yet to evaluate."""
+    silence_seconds: float | None = None
+    """The trainer kills itself when its parent has said nothing for this long."""
+
+    @property
+    def weights_folder(self) -> Path:
+        """Where each version of the policy is put for vLLM to load. Nothing in it outlasts the trainer."""
+        return self.output / "serving"
+
+
+RENDEZVOUS = "TURNLENS_RENDEZVOUS"
+"""The variable that names a file through which ranks find each other, unless torchrun started them."""
+PAUSE = b"pause"
+"""A line on the trainer's stdin. Any other line only says that its parent is still there."""
 
 
 class Started(Record):
@@ -81,11 +120,17 @@ class Finished(Record):
     peak_memory_mb: float
 
 
+class Paused(Record):
+    type: Literal["paused"] = "paused"
+
+
 class Failed(Record):
     type: Literal["failed"] = "failed"
     cause: str
     refused: bool = False
     """True when the input was at fault."""
+    killed: bool = False
+    """True when something outside ended it, so that another try may go well."""
 
 
 Event = (
@@ -98,6 +143,7 @@ Event = (
     | EvalDone
     | CheckpointSaved
     | Finished
+    | Paused
     | Failed
 )
 Emit = Callable[[Event], None]
@@ -127,6 +173,8 @@ def log_line(event: Event) -> str | None:
             return f"Saved the checkpoint of step {event.step} to {event.path}"
         case Finished():
             return f"Finished. The trainer's peak memory was {event.peak_memory_mb:,.0f} MB."
+        case Paused():
+            return "Paused."
         case Failed():
             return f"Failed: {event.cause}"
         case _:

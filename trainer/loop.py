@@ -1,133 +1,168 @@
 """Multi-turn GRPO, from an assignment to its last checkpoint."""
 
+import contextlib
+import random
 import time
-from importlib.metadata import version
+from collections import deque
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
-import torch
 import transformers
 
-import turnlens
 from rollouts.credit import assign_credit
 from rollouts.episode import Group
 from rollouts.errors import FieldRefusal
 from rollouts.metrics import summarise
-from trainer.chat import Chat
-from trainer.checkpoints import restore_optimizer, save_checkpoint
-from trainer.collect import Collector
+from trainer.collect import InPlay, Plan
+from trainer.curriculum import Curriculum, Draw
 from trainer.events import (
     Assignment,
     CheckpointSaved,
     Emit,
     EvalDone,
     GroupsScored,
-    Log,
     Progress,
     Started,
     StepDone,
 )
-from trainer.hub import download_model
-from trainer.layouts.choice import choose_layout
-from trainer.policy import load_policy
-from trainer.preflight import build_environment, table_reader
-from trainer.schedule import Forecast, held_out_tasks, is_due, tasks_for_step
-from trainer.update import measure_kl, update
+from trainer.manifest import Manifest, read_manifest
+from trainer.rig import Rig
+from trainer.schedule import Forecast, held_out_tasks, is_due, limits_at
+from trainer.update import Learner
+
+_EPISODES_IN_EVENT = 64
+"""The reader stores an event in one go, and must be back in time to keep the trainer alive."""
 
 
-def train(assignment: Assignment, emit: Emit) -> None:
-    config = assignment.config
-    training = Training(assignment, emit)
-    first = restore_optimizer(assignment.resume_from, training.optimizer) if assignment.resume_from else 0
-    if first == 0:
-        training.evaluate(0)
-    for step in range(first + 1, config.steps + 1):
-        training.step(step)
-        if is_due(step, config.eval.every, config.steps):
-            training.evaluate(step)
-        # Last, so that a run which resumes from here has nothing left to do for this step.
-        if is_due(step, config.checkpoints.every, config.steps):
-            path = save_checkpoint(assignment, step, training.policy, training.optimizer)
-            emit(CheckpointSaved(step=step, path=path))
+def train(assignment: Assignment, emit: Emit, wants_pause: Callable[[], bool] = lambda: False) -> bool:
+    """Returns False if it paused before the end."""
+    config, rig = assignment.config, Rig(assignment, emit)
+    warmed_up = rig.prepare_weights()
+    with contextlib.ExitStack() as resources:
+        training = Training(rig, resources)
+        if assignment.resume_from is None or assignment.forked:
+            training.evaluate(training.version)
+        if warmed_up:
+            training.save(0)
+        for step in range(training.version + 1, config.steps + 1):
+            training.step(step)
+            if is_due(step, config.eval.every, config.steps):
+                training.evaluate(step)
+            pausing = step < config.steps and any(rig.ranks.gather(wants_pause()))
+            # Last, so that a run which resumes from here has nothing left to do for this step.
+            if pausing or is_due(step, config.checkpoints.every, config.steps):
+                training.save(step)
+            if pausing:
+                return False
+    return True
 
 
 class Training:
-    def __init__(self, assignment: Assignment, emit: Emit) -> None:
-        self.config = config = assignment.config
-        self.emit = emit
-        transformers.logging.disable_progress_bar()
-        self.environment = build_environment(config, table_reader(assignment.dataset_files))
-        folder = assignment.model_folder or download_model(config.model.name, emit)
-        emit(Progress(activity="Loading the model", done=0, total=config.steps))
-        self.policy = load_policy(config.model, folder, config.seed, assignment.resume_from)
-        self.optimizer = torch.optim.AdamW(
-            self.policy.parameters, config.optimizer.learning_rate, weight_decay=0
-        )
-        context = self.policy.context(config.sampling.max_context)
-        self.layout, objection = choose_layout(self.policy.model, context)
-        if objection:
-            emit(Log(text=f"Shared prefixes are not computed once for this model, because {objection}."))
-        self.chat = Chat(self.policy.tokenizer, self.policy.eos_ids, self.environment.final_tags)
-        self.collector = Collector(config, self.environment, self.chat, self.layout, context, emit)
-        self.forecast = Forecast(config)
-        emit(Started(system=self._system()))
+    def __init__(self, rig: Rig, resources: contextlib.ExitStack) -> None:
+        self.rig, self.config, self.emit = rig, rig.config, rig.emit
+        saved = read_manifest(rig.assignment.resume_from) if rig.assignment.resume_from else None
+        self.version = saved.step if saved else 0
+        """The steps that the policy has been trained for."""
+        positions = saved.positions if saved else {}
+        self.curriculum = Curriculum(rig.sources, self.config.curriculum, self.config.seed, positions)
+        self.learner = Learner(self.config, rig.dealer, rig.state.optimizer, rig.state.reference)
+        self.collector = rig.open_collector(self.version, resources)
+        self.ahead: deque[InPlay] = deque()
+        self.forecast = Forecast(self.config)
+        self.emit(Started(system=rig.system()))
 
     def step(self, step: int) -> None:
-        config, sampling = self.config, self.config.sampling
+        config, layout = self.config, self.rig.layout
         self._report(f"Step {step} of {config.steps}", step - 1)
-        began, computed = time.monotonic(), self.layout.tokens_computed
+        began, computed = time.monotonic(), layout.tokens_computed
+        self._seed_generators(f"step {step}")
 
-        tasks = tasks_for_step(self.environment.tasks("train"), step, sampling.tasks_per_step, config.seed)
-        groups = [Group(task=task, step=step, policy_version=step - 1) for task in tasks]
-        entropy = self.collector.fill(
-            groups, sampling.group_size, sampling.temperature, f"{config.seed}/{step}"
-        )
-        for group in groups:
-            assign_credit(group, config.credit)
-        self.emit(GroupsScored(groups=groups))
-        metrics = summarise(groups, config.limits) | update(self.layout, self.optimizer, groups, config)
-        if config.optimizer.track_kl and config.model.lora_rank:
-            with self.policy.trained.disable_adapter():
-                metrics |= measure_kl(self.layout, groups, config)
+        for later in range(
+            step + len(self.ahead), min(step + self.collector.sampler.staleness, config.steps) + 1
+        ):
+            self.ahead.append(self._start(later, config.sampling.tasks_per_step))
+        groups, entropies = self._finish(self.ahead.popleft())
+        for attempt in range(1, self.learner.loss.resample_rounds + 1):
+            if missing := config.sampling.tasks_per_step - sum(bool(group.trained) for group in groups):
+                groups += self._finish(self._start(step, missing, f"/again {attempt}"))[0]
+        metrics = self._summarise(groups) | self.learner.update(groups, step) | self.curriculum.metrics()
+        self.version = step
+        self.collector.sampler.publish(step)
 
-        seconds = time.monotonic() - began
-        self.forecast.step_seconds.append(seconds)
-        metrics |= {"entropy": entropy, "computed_tokens": self.layout.tokens_computed - computed}
+        metrics |= self.rig.ranks.add_up({"computed_tokens": layout.tokens_computed - computed})
+        metrics |= {"entropy": fmean(entropies or [0.0]), **self._conditions(step, groups[0])}
+        self.forecast.step_seconds.append(seconds := time.monotonic() - began)
         self.emit(StepDone(step=step, seconds=seconds, metrics=metrics))
 
     def evaluate(self, step: int) -> None:
         """The same tasks, temperature and random draws every time, so only the policy differs."""
         config, began = self.config, time.monotonic()
-        groups = [
-            Group(
-                task=task, step=step, policy_version=step, split="eval", trained=False, skip_reason="held out"
-            )
-            for task in held_out_tasks(self.environment.tasks("eval"), config.eval.tasks)
+        self._seed_generators("eval")
+        draws = [
+            Draw(source, task)
+            for source in self.rig.sources
+            for task in held_out_tasks(source.environment.tasks("eval"), config.eval.tasks)
         ]
-        width = config.sampling.parallel_episodes
-        for start in range(0, len(groups), width):
-            self._report(
-                f"Evaluating held-out tasks: {start} of {len(groups)}", step, 1 - start / len(groups)
-            )
-            batch = groups[start : start + width]
-            self.collector.fill(batch, 1, config.eval.temperature, f"{config.seed}/eval")
-            self.emit(GroupsScored(groups=batch))
+        groups: list[Group] = []
+        width = config.sampling.parallel_episodes * self.rig.ranks.size
+        for start in range(0, len(draws), width):
+            self._report(f"Evaluating held-out tasks: {start} of {len(draws)}", step, 1 - start / len(draws))
+            plan = Plan(draws[start : start + width], "eval", step, step, f"{config.seed}/eval")
+            groups += self.collector.finish(self.collector.start(plan))[0]
+            self._announce(groups[start:])
         if not any(episode.turns for group in groups for episode in group.episodes):
             raise FieldRefusal({"sampling.max_context": "no held-out task's prompt fits in the context"})
-        seconds = time.monotonic() - began
-        self.forecast.eval_seconds.append(seconds)
-        metrics = summarise(groups, config.limits)
-        self.emit(EvalDone(step=step, seconds=seconds, episodes=len(groups), metrics=metrics))
+        self.forecast.eval_seconds.append(seconds := time.monotonic() - began)
+        self.emit(EvalDone(step=step, seconds=seconds, episodes=len(groups), metrics=self._summarise(groups)))
+
+    def save(self, step: int) -> None:
+        positions = self.curriculum.positions(draw for one in self.ahead for draw in one.plan.draws)
+        manifest = Manifest(step=step, config=self.config.model_dump(mode="json"), positions=positions)
+        if path := self.rig.state.save(
+            manifest, self.rig.assignment.output if self.rig.ranks.is_main else None
+        ):
+            self.emit(CheckpointSaved(step=step, path=path))
+
+    def _start(self, step: int, tasks: int, again: str = "") -> InPlay:
+        seed = f"{self.config.seed}/{step}{again}"
+        return self.collector.start(Plan(self.curriculum.draw(tasks), "train", step, self.version, seed))
+
+    def _finish(self, in_play: InPlay) -> tuple[list[Group], list[float]]:
+        groups, entropies = self.collector.finish(in_play)
+        for draw, group in zip(in_play.plan.draws, groups, strict=True):
+            assign_credit(group, self.config.credit)
+            self.curriculum.observe(draw.source, group)
+        self._announce(groups)
+        return groups, entropies
+
+    def _announce(self, groups: Sequence[Group]) -> None:
+        count = max(1, _EPISODES_IN_EVENT // len(groups[0].episodes))
+        for start in range(0, len(groups), count):
+            self.emit(GroupsScored(groups=list(groups[start : start + count])))
+
+    def _summarise(self, groups: Sequence[Group]) -> dict[str, float]:
+        metrics = summarise(groups, self.config.limits)
+        for label in self.config.entries if self.config.mix else ():
+            own = [group for group in groups if group.episodes[0].metadata["environment"] == label]
+            found = summarise(own, self.config.limits)
+            metrics |= {f"mix_{name}/{label}": found[name] for name in ("reward", "success") if name in found}
+        return metrics
+
+    def _conditions(self, step: int, first: Group) -> dict[str, float]:
+        """Only those that can change in this run."""
+        found: dict[str, float] = {}
+        if self.collector.sampler.staleness:
+            found["staleness"] = step - 1 - (first.policy_version or 0)
+        if self.config.curriculum.turns:
+            found["max_turns"] = limits_at(self.config, step).max_turns
+        return found
+
+    def _seed_generators(self, purpose: str) -> None:
+        """For tools and rewards that draw from the global ones, so that they resume exactly too."""
+        transformers.set_seed(
+            random.Random(f"{self.config.seed}/{purpose}/{self.rig.ranks.rank}").getrandbits(32)
+        )
 
     def _report(self, activity: str, steps_done: int, evaluating: float = 0) -> None:
         left = self.forecast.seconds_left(steps_done, evaluating)
         self.emit(Progress(activity=activity, done=steps_done, total=self.config.steps, seconds_left=left))
-
-    def _system(self) -> dict[str, str]:
-        model = self.policy.model
-        return {
-            "device": str(model.device),
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "layout": self.layout.name,
-            "dialect": self.chat.dialect.name,
-            "turnlens": turnlens.__version__,
-            **{name: version(name) for name in ("torch", "transformers", "peft")},
-        }

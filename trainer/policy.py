@@ -1,16 +1,22 @@
-"""Loads the model that is trained."""
+"""Loads and saves the model that is trained."""
 
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollouts.errors import FieldRefusal
-from trainer.config import ModelSettings
+from trainer.config import RunConfig
 from trainer.onednn import use_onednn
+from trainer.settings import ModelSettings
+from trainer.sharding import decoder_layers, whole
 
 
 @dataclass(frozen=True)
@@ -20,10 +26,16 @@ class Policy:
     trained: Any
     """What a checkpoint saves: the peft wrapper, or the model itself."""
     tokenizer: Any
+    dtype: torch.dtype
+    """What it computes in."""
 
     @property
-    def parameters(self) -> list[torch.nn.Parameter]:
-        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+    def has_adapter(self) -> bool:
+        return self.trained is not self.model
+
+    @property
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        return {name: one for name, one in self.model.named_parameters() if one.requires_grad}
 
     @property
     def eos_ids(self) -> list[int]:
@@ -34,18 +46,54 @@ class Policy:
         """The longest episode allowed."""
         return min(wanted, getattr(self.model.config.get_text_config(), "max_position_embeddings", wanted))
 
+    def save(self, folder: Path | None) -> None:
+        """Every rank calls this, since sharded weights must be gathered. Only one gives a folder."""
+        state = self.trained.state_dict()
+        state = {name: whole(one) for name, one in state.items() if "lora_" in name or not self.has_adapter}
+        if folder:
+            # Left to decide for itself, peft asks the hub whether the vocabulary was resized.
+            options = {"save_embedding_layers": False} if self.has_adapter else {}
+            self.trained.save_pretrained(folder, state_dict=state, **options)
 
-def load_policy(settings: ModelSettings, folder: Path, seed: int, checkpoint: Path | None = None) -> Policy:
-    device = _device(settings)
-    weights = checkpoint if checkpoint and not settings.lora_rank else folder
-    model: Any = AutoModelForCausalLM.from_pretrained(
-        weights, dtype=_dtype(settings, device), use_safetensors=True, trust_remote_code=False
+
+def choose_device(settings: ModelSettings) -> torch.device:
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    present = {"cuda": torch.cuda.is_available(), "mps": alone and torch.backends.mps.is_available()}
+    name = (
+        next((name for name in present if present[name]), "cpu")
+        if settings.device == "auto"
+        else settings.device
     )
-    trained = _with_adapter(model, settings, seed, checkpoint) if settings.lora_rank else model
+    if not present.get(name, True):
+        raise FieldRefusal({"model.device": f"torch finds no {name} device on this machine"})
+    if name != "cuda":
+        return torch.device(name)
+    if (index := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
+        raise FieldRefusal({"parallel.ranks": f"more than this machine's {torch.cuda.device_count()} GPUs"})
+    torch.cuda.set_device(index)
+    return torch.device(name, index)
+
+
+def load_policy(config: RunConfig, folder: Path, device: torch.device, checkpoint: Path | None) -> Policy:
+    settings, dtype = config.model, _dtype(config.model, device)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        checkpoint if checkpoint and not settings.lora_rank else folder,
+        # Small updates to bfloat16 weights would round away. An adapter's are float32 in any case.
+        dtype=dtype if settings.lora_rank else torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+    )
+    trained = _with_adapter(model, settings, config.seed, checkpoint) if settings.lora_rank else model
     # Always in eval mode: dropout would make the trained logprobs differ from the sampled ones.
     trained.to(device).eval()
     use_onednn(model)
-    return Policy(model, trained, AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+    if model.dtype != dtype:
+        for part in (model.get_decoder(), model.get_output_embeddings()):
+            part.forward = partial(_in_dtype, part.forward, device, dtype)
+    # transformers' own checkpointing needs training mode.
+    for layer in decoder_layers(model) if config.optimizer.gradient_checkpointing else ():
+        layer.forward = partial(_checkpointed, layer.forward)
+    return Policy(model, trained, AutoTokenizer.from_pretrained(folder, trust_remote_code=False), dtype)
 
 
 def _with_adapter(model: Any, settings: ModelSettings, seed: int, checkpoint: Path | None) -> Any:
@@ -57,18 +105,20 @@ def _with_adapter(model: Any, settings: ModelSettings, seed: int, checkpoint: Pa
     return get_peft_model(model, config)
 
 
-def _device(settings: ModelSettings) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if settings.device == "auto":
-        return next(name for name, there in present.items() if there)
-    if not present[settings.device]:
-        raise FieldRefusal({"model.device": f"torch finds no {settings.device} device on this machine"})
-    return settings.device
-
-
-def _dtype(settings: ModelSettings, device: str) -> torch.dtype:
+def _dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     if settings.dtype == "auto":
-        # Adapters stay in float32 on top of it. Small updates to full bfloat16 weights would round away.
-        half = device == "cuda" and settings.lora_rank > 0 and torch.cuda.is_bf16_supported()
-        return torch.bfloat16 if half else torch.float32
+        return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
     return torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
+
+
+def _in_dtype(
+    forward: Callable[..., Any], device: torch.device, dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> Any:
+    with torch.autocast(device.type, dtype):
+        return forward(*args, **kwargs)
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return recomputed(partial(forward, **kwargs), *args, use_reentrant=False)

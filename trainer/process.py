@@ -1,17 +1,20 @@
-"""Runs a trainer as a child process and reads what it reports. Needs no torch."""
+"""Runs a trainer as child processes and reads what they report. Needs no torch."""
 
 import contextlib
 import importlib.util
+import io
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, cast
 
-from trainer.events import Assignment, Event, Failed, Finished, Log, parse_event
+from trainer.events import PAUSE, RENDEZVOUS, Assignment, Event, Failed, Finished, Log, Paused, parse_event
 
 _BACKLOG = 256
 """Events read ahead. Past this the trainer waits for its reader, so memory stays bounded."""
@@ -23,65 +26,110 @@ def missing_training_libraries() -> list[str]:
 
 
 class TrainerProcess:
-    """The child, and all that it starts, dies when its stdin closes: so also when this process is killed."""
+    """A child for each rank. One dies, with all that it started, when its stdin closes: so also when this
+    process is killed."""
 
     def __init__(self, assignment: Assignment) -> None:
-        # Events get a pipe of their own, since libraries print to stdout.
-        reading, writing = os.pipe()
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "trainer", str(writing)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[writing],
-            start_new_session=True,
-        )
-        os.close(writing)
+        self._assignment = assignment
         self._inbox: queue.Queue[Event | None] = queue.Queue(_BACKLOG)
-        self._open_pipes = 2
-        for pipe, parse in ((os.fdopen(reading, "rb"), _event), (self._child.stdout, _log)):
-            threading.Thread(target=self._read, args=(pipe, parse), daemon=True).start()
-        assert self._child.stdin is not None
-        self._stdin = self._child.stdin
-        # A child that is already dead is reported by `events`, with its exit status.
-        with contextlib.suppress(BrokenPipeError):
-            self._stdin.write(assignment.model_dump_json().encode() + b"\n")
-            self._stdin.flush()
+        self._scratch = (
+            tempfile.TemporaryDirectory(prefix="turnlens-ranks-") if _starts_ranks(assignment) else None
+        )
+        count = assignment.config.parallel.ranks if self._scratch else 1
+        self._children = [self._start(rank, count) for rank in range(count)]
+        self._open_pipes = 2 * count
+        self._say(assignment.model_dump_json().encode(), wait=True)
 
     def events(self, patience: float = 0.5) -> Iterator[Event | None]:
-        """Events until the child ends, and None whenever it is silent for `patience` seconds.
+        """Events until the children end, and None whenever they are silent for `patience` seconds.
 
-        The last is always `Finished` or `Failed`.
+        The last is always `Finished`, `Paused` or `Failed`.
         """
-        ending: Finished | Failed | None = None
+        endings: list[Finished | Paused | Failed] = []
+        death: int | None = None
         while self._open_pipes:
+            death = death or self._clear_up_after_the_dead()
             try:
                 event = self._inbox.get(timeout=patience)
             except queue.Empty:
-                if self._child.poll() is not None:
-                    self._kill_group()  # whatever it left behind holds the pipes open
                 yield None
                 continue
             if event is None:
                 self._open_pipes -= 1
-            elif isinstance(event, Finished | Failed):
-                ending = event
+            elif isinstance(event, Finished | Paused | Failed):
+                endings.append(event)
             else:
                 yield event
-        yield ending or Failed(cause=_cause_of_death(self._child.wait()))
+        yield _ending(endings, death or min(child.wait() for child in self._children))
+
+    def keep_alive(self) -> None:
+        self._say(b"")
+
+    def pause(self) -> None:
+        """It saves a checkpoint after the step that it is in, and ends."""
+        self._say(PAUSE)
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self._stdin.close()
-        self._kill_group()
-        self._child.wait()
+        for child in self._children:
+            assert child.stdin is not None
+            child.stdin.close()
+            _kill_group(child)
+            child.wait()
         with contextlib.suppress(queue.Empty):
             while self._open_pipes:
                 self._open_pipes -= self._inbox.get(timeout=2) is None
+        if self._scratch:
+            self._scratch.cleanup()
+        if is_main_rank():
+            shutil.rmtree(self._assignment.weights_folder, ignore_errors=True)
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)
+    def _start(self, rank: int, count: int) -> subprocess.Popen[bytes]:
+        # Events get a pipe of their own, since libraries print to stdout.
+        reading, writing = os.pipe()
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "trainer", str(writing)],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=self._variables(rank, count),
+            pass_fds=[writing],
+            start_new_session=True,
+        )
+        os.close(writing)
+        output = io.BufferedReader(cast(io.RawIOBase, child.stdout))
+        for pipe, parse in ((os.fdopen(reading, "rb"), _event), (output, _log)):
+            threading.Thread(target=self._read, args=(pipe, parse), daemon=True).start()
+        return child
+
+    def _variables(self, rank: int, count: int) -> dict[str, str]:
+        variables = dict(os.environ)
+        if self._assignment.gpus is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._assignment.gpus)
+        if self._scratch:
+            variables |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
+            variables[RENDEZVOUS] = f"{self._scratch.name}/rendezvous"
+            variables.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+            # All are on this host, so none need listen to the network.
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                variables.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        return variables
+
+    def _say(self, line: bytes, wait: bool = False) -> None:
+        for child in self._children:
+            assert child.stdin is not None
+            # A child that is already dead is reported by `events`. One that has stopped must not stop us.
+            with contextlib.suppress(BrokenPipeError):
+                os.set_blocking(child.stdin.fileno(), wait)
+                child.stdin.write(line + b"\n")
+
+    def _clear_up_after_the_dead(self) -> int | None:
+        """The exit status of a child that failed. The other ranks would wait for it for ever."""
+        ended = {child: status for child in self._children if (status := child.poll()) is not None}
+        # Whatever an ended one left behind holds its pipes open.
+        for child in self._children if any(ended.values()) else ended:
+            _kill_group(child)
+        return min(filter(None, ended.values()), default=None)
 
     def _read(self, pipe: IO[bytes], parse: Callable[[bytes], Event | None]) -> None:
         try:
@@ -91,6 +139,28 @@ class TrainerProcess:
                         self._inbox.put(event)
         finally:
             self._inbox.put(None)
+
+
+def is_main_rank() -> bool:
+    """False in all but one of the processes that torchrun or accelerate starts."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _starts_ranks(assignment: Assignment) -> bool:
+    return assignment.config.parallel.ranks > 1 and "WORLD_SIZE" not in os.environ
+
+
+def _kill_group(child: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
+
+
+def _ending(endings: Sequence[Finished | Paused | Failed], status: int) -> Finished | Paused | Failed:
+    """When a rank is killed the others fail too, and their complaints are not the cause."""
+    failure = next((one for one in endings if isinstance(one, Failed)), None)
+    if status < 0 or not endings:
+        return Failed(cause=_cause_of_death(status), killed=status in (-signal.SIGKILL, -signal.SIGTERM))
+    return failure or max(endings, key=lambda one: getattr(one, "peak_memory_mb", 0))
 
 
 def _event(line: bytes) -> Event | None:

@@ -1,4 +1,4 @@
-"""Which tasks a step uses, what else happens after it, and how long the rest should take."""
+"""What holds at each step, what happens after it, and how long the rest should take."""
 
 import math
 import random
@@ -7,18 +7,25 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rollouts.episode import Task
+from rollouts.play import Limits
 from trainer.config import RunConfig
 
 
-def tasks_for_step(tasks: Sequence[Task], step: int, count: int, seed: int) -> list[Task]:
-    """A function of the step alone, so a resumed run needs no stored position. Steps count from 1.
+def learning_rate(config: RunConfig, step: int) -> float:
+    """A function of the step alone, so that it resumes exactly. Steps count from 1, and none gets 0."""
+    settings = config.optimizer
+    if step <= settings.ramp_steps:
+        return settings.learning_rate * step / settings.ramp_steps
+    done = (step - 1 - settings.ramp_steps) / (config.steps - settings.ramp_steps)
+    shapes = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return settings.learning_rate * shapes[settings.schedule]
 
-    Each epoch is a new shuffle. Tasks that do not fill its last step wait for another epoch.
-    """
-    epoch, index = divmod(step - 1, len(tasks) // count)
-    order = list(tasks)
-    random.Random(f"{seed}/order/{epoch}").shuffle(order)
-    return order[index * count : (index + 1) * count]
+
+def limits_at(config: RunConfig, step: int) -> Limits:
+    if not (stages := config.curriculum.turns):
+        return config.limits
+    stage = min((step - 1) // config.curriculum.stage_steps, len(stages) - 1)
+    return config.limits.model_copy(update={"max_turns": stages[stage]})
 
 
 def held_out_tasks(tasks: Sequence[Task], count: int) -> list[Task]:

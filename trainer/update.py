@@ -1,79 +1,100 @@
-"""One optimiser step on a batch of credited groups."""
+"""A step's updates, on a batch of credited groups."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 
-from rollouts.episode import Group, Tokens
+from rollouts.episode import Group
 from trainer.config import RunConfig
 from trainer.failures import Diverged
-from trainer.layouts import Layout
-from trainer.losses import grpo_loss, kl_estimate
+from trainer.losses import Batch, Loss, kl_estimate
+from trainer.micro_batches import Dealer, MicroBatch, Sample, samples_of
+from trainer.optimizer import Optimizer
+from trainer.reference import Reference
+from trainer.schedule import learning_rate
 
 
 @dataclass(frozen=True)
-class Sample:
-    tokens: Tokens
-    advantages: list[float]
-    """One for each sampled token."""
+class Minibatch:
+    """The samples of one update."""
+
+    own: list[MicroBatch]
+    """This rank's part."""
+    divisor: int
+    """For all ranks and micro-batches, so that the gradient does not depend on how many there are."""
 
 
-def samples_of(groups: Sequence[Group]) -> list[Sample]:
-    samples = []
-    for episode in (episode for group in groups if group.trained for episode in group.episodes):
-        if episode.tokens and episode.advantages:
-            by_turn = {advantage.turn: advantage.value for advantage in episode.advantages}
-            advantages = [by_turn[span.turn] for span in episode.tokens.spans for _ in span.logprobs]
-            samples.append(Sample(episode.tokens, advantages))
-    return samples
+class Learner:
+    def __init__(self, config: RunConfig, dealer: Dealer, optimizer: Optimizer, reference: Reference) -> None:
+        self._config, self._dealer, self._optimizer, self._reference = config, dealer, optimizer, reference
+        self._temperature = config.sampling.temperature
+        self.loss = Loss.of(config.loss)
 
+    def update(self, groups: Sequence[Group], step: int) -> dict[str, float]:
+        settings, rate = self._config.optimizer, learning_rate(self._config, step)
+        if not (samples := samples_of(groups)):
+            return {"trained_tokens": 0, "learning_rate": rate}
+        minibatches = self.split(samples)
+        self._prepare([micro for one in minibatches for micro in one.own], len(minibatches) * settings.epochs)
+        sums, norms = Counter[str](), []
+        for minibatch in minibatches * settings.epochs:
+            sums.update(self.backward(minibatch))  # type: ignore[arg-type]
+            norms.append(self._optimizer.step(rate))
+        tokens, loss = sums.pop("tokens"), sums.pop("loss")
+        return {name: total / tokens for name, total in sums.items()} | {
+            "loss": loss / len(norms),
+            "grad_norm": fmean(norms),
+            "trained_tokens": tokens / settings.epochs,
+            "learning_rate": rate,
+        }
 
-def backward(layout: Layout, samples: Sequence[Sample], temperature: float, budget: int) -> dict[str, float]:
-    """Accumulate the gradient of the mean loss over all trained tokens, however they are batched."""
-    count = sum(len(sample.advantages) for sample in samples)
-    loss = mismatch = 0.0
-    for indices in layout.micro_batches([sample.tokens for sample in samples], budget):
-        batch = [samples[index] for index in indices]
-        logprobs = torch.cat(layout.logprobs([sample.tokens for sample in batch], temperature))
-        advantages = logprobs.new_tensor([value for sample in batch for value in sample.advantages])
-        # There is one update for each batch, so the old policy is this one.
-        part = grpo_loss(logprobs, logprobs.detach(), advantages).sum() / count
-        part.backward()
-        loss += part.item()
-        sampled = [value for sample in batch for value in sample.tokens.logprobs]
-        mismatch += (logprobs.detach() - logprobs.new_tensor(sampled)).abs().sum().item() / count
-    return {"loss": loss, "sampler_mismatch": mismatch, "trained_tokens": count}
+    def split(self, samples: Sequence[Sample]) -> list[Minibatch]:
+        """Siblings stay together, since they share the most tokens."""
+        config, count = self._config, min(self._config.optimizer.minibatches, len(samples))
+        minibatches = []
+        for index in range(count):
+            part = samples[len(samples) * index // count : len(samples) * (index + 1) // count]
+            longest = len(part) * config.limits.max_turns * config.sampling.max_new_tokens
+            trained = sum(len(sample.tokens.logprobs) for sample in part)
+            minibatches.append(
+                Minibatch(self._dealer.deal(part), longest if self.loss.constant_length else trained)
+            )
+        return minibatches
 
+    def backward(self, minibatch: Minibatch) -> dict[str, float]:
+        """Accumulates this rank's gradient. Returns the loss, and sums over tokens, for all ranks."""
+        sums = Counter[str]()
+        for micro in minibatch.own:
+            batch = micro.with_logprobs(micro.logprobs(self._dealer.layout, self._temperature))
+            loss = self.loss(batch).sum() * micro.weight / minibatch.divisor
+            loss.backward()
+            sums.update({"loss": loss.item(), **self._measure(batch)} if micro.weight else {})  # type: ignore[arg-type]
+        totals = self._dealer.ranks.add_up(sums)
+        if not math.isfinite(totals["loss"]):
+            raise Diverged(f"the loss is {'NaN' if math.isnan(totals['loss']) else 'infinite'}")
+        return totals
 
-def update(
-    layout: Layout, optimizer: torch.optim.Optimizer, groups: Sequence[Group], config: RunConfig
-) -> dict[str, float]:
-    samples = samples_of(groups)
-    if not samples:
-        return {"trained_tokens": 0}
-    metrics = backward(layout, samples, config.sampling.temperature, config.optimizer.micro_batch_tokens)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(parameters, config.optimizer.max_grad_norm).item()
-    # Checked before the step, so that no checkpoint ever holds a NaN from it.
-    for name, value in (("loss", metrics["loss"]), ("gradient norm", norm)):
-        if not math.isfinite(value):
-            raise Diverged(f"the {name} is {'NaN' if math.isnan(value) else 'infinite'}")
-    optimizer.step()
-    optimizer.zero_grad()
-    return metrics | {"grad_norm": norm}
+    @torch.no_grad()
+    def _prepare(self, micro_batches: Sequence[MicroBatch], updates: int) -> None:
+        layout, config = self._dealer.layout, self._config
+        # With one update, the old policy is the one that is about to be differentiated.
+        for micro in micro_batches if updates > 1 else ():
+            micro.old_logprobs = micro.logprobs(layout, self._temperature)
+        if self.loss.kl_beta or (config.optimizer.track_kl and config.model.lora_rank):
+            with self._reference.in_place():
+                for micro in micro_batches:
+                    micro.reference_logprobs = micro.logprobs(layout, self._temperature)
 
-
-@torch.no_grad()
-def measure_kl(layout: Layout, groups: Sequence[Group], config: RunConfig) -> dict[str, float]:
-    """KL per token of the policy that sampled these groups, with the model as it now stands as reference."""
-    played = [episode.tokens for group in groups for episode in group.episodes if episode.tokens]
-    played = [tokens for tokens in played if tokens.spans]
-    terms = []
-    for indices in layout.micro_batches(played, config.optimizer.micro_batch_tokens):
-        batch = [played[index] for index in indices]
-        reference = torch.cat(layout.logprobs(batch, config.sampling.temperature))
-        sampled = reference.new_tensor([value for tokens in batch for value in tokens.logprobs])
-        terms.append(kl_estimate(sampled, reference))
-    return {"kl": torch.cat(terms).mean().item()} if terms else {}
+    @torch.no_grad()
+    def _measure(self, batch: Batch) -> dict[str, float]:
+        ratio = (batch.logprobs - batch.old_logprobs).exp()
+        sums = {"sampler_mismatch": (batch.old_logprobs - batch.sampler_logprobs).abs().sum()}
+        if self._config.optimizer.epochs * self._config.optimizer.minibatches > 1:
+            sums["ratio_drift"] = (ratio - 1).abs().sum()
+        if batch.reference_logprobs is not None:
+            sums["kl"] = kl_estimate(batch.old_logprobs, batch.reference_logprobs).sum()
+        return {"tokens": len(ratio)} | {name: value.item() for name, value in sums.items()}

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import turnlens
 from rollouts.errors import Refusal
@@ -22,8 +22,8 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"turnlens {turnlens.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def command(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary)
+    def command(name: str, handler: str, summary: str, under: Any = commands) -> argparse.ArgumentParser:
+        subparser: argparse.ArgumentParser = under.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(handler=handler)
         return subparser
 
@@ -36,10 +36,21 @@ def build_parser() -> Parser:
     train.add_argument("source", metavar="PRESET|FILE.toml")
     train.add_argument("--set", action="append", default=[], metavar="a.b=v", help="change a setting")
     train.add_argument("--output", type=Path, help="a new folder for checkpoints and episodes")
+    train.add_argument("--resume", type=Path, metavar="CHECKPOINT", help="go on from this folder")
     train.add_argument("--json", action="store_true", help="write events to stdout as JSON Lines")
 
     listing = command("list", "listing:list_registered", "list presets, environments, rewards and datasets")
     listing.add_argument("--json", action="store_true", help="write JSON Lines")
+
+    server = commands.add_parser("server", help="register vLLM servers").add_subparsers(
+        metavar="ACTION", required=True
+    )
+    add = command("add", "servers:add", "register a server, or change its replicas", server)
+    add.add_argument("name")
+    add.add_argument("urls", nargs="+", metavar="URL", help="one for each replica")
+    add.add_argument("--key-from", metavar="VARIABLE", help="the environment variable that holds its API key")
+    command("remove", "servers:remove", "forget a server", server).add_argument("name")
+    command("list", "servers:show", "list the servers and their replicas", server)
 
     django = command("django", "local:django", "run a Django management command on the database")
     django.add_argument("arguments", nargs=argparse.REMAINDER)

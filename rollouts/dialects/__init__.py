@@ -33,6 +33,9 @@ class Dialect(Protocol):
     def opening(self, messages: Sequence[Message], tools: Sequence[ToolDefinition]) -> list[Message]:
         """The opening messages as the model is shown them. Their tool calls are worked examples."""
 
+    def written(self, message: Message, tools: Sequence[ToolDefinition]) -> Message:
+        """The message as the model would write it, without its calls' results. Arguments are JSON."""
+
     def parse(self, text: str, tools: Sequence[ToolDefinition]) -> Action:
         """Split a turn's output into text and calls. Never raises: a bad call is data."""
 

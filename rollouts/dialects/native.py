@@ -27,6 +27,10 @@ class NativeDialect:
     def opening(self, messages: Sequence[Message], tools: Sequence[ToolDefinition]) -> list[Message]:
         return list(messages)
 
+    def written(self, message: Message, tools: Sequence[ToolDefinition]) -> Message:
+        calls = [call.model_copy(update={"result": None}) for call in message.tool_calls]
+        return message.model_copy(update={"tool_calls": calls})
+
     def parse(self, text: str, tools: Sequence[ToolDefinition]) -> Action:
         requests: list[Request] = []
         for found in self.block.finditer(text):

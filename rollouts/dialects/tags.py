@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rollouts.dialects import Action, Request, json_request
 from rollouts.episode import Message, ToolCall, ToolDefinition
-from rollouts.tools import parameters_of
+from rollouts.tools import parameters_of, text_parameter
 
 _LONE_ELEMENT = re.compile(r"\s*<(\w+)>(.*)</\1>\s*", re.DOTALL)
 
@@ -23,12 +23,14 @@ class TagDialect:
     def opening(self, messages: Sequence[Message], tools: Sequence[ToolDefinition]) -> list[Message]:
         shown: list[Message] = []
         for message in messages:
-            calls = "".join(_write(call, tools) for call in message.tool_calls)
-            shown.append(Message(role=message.role, content=message.content + calls))
-            shown += self.results(message.tool_calls)
+            shown += [self.written(message, tools), *self.results(message.tool_calls)]
         system = shown.pop(0).content if shown[0].role == "system" else ""
         lines = [system, *map(_usage, tools)]
         return [Message(role="system", content="\n".join(lines).strip()), *shown]
+
+    def written(self, message: Message, tools: Sequence[ToolDefinition]) -> Message:
+        calls = "".join(_write(call, tools) for call in message.tool_calls)
+        return Message(role=message.role, content=message.content + calls)
 
     def parse(self, text: str, tools: Sequence[ToolDefinition]) -> Action:
         by_name = {tool.name: tool for tool in tools}
@@ -51,25 +53,18 @@ class TagDialect:
         return [f"</{tool.name}>" for tool in tools]
 
 
-def _text_parameter(tool: ToolDefinition) -> str | None:
-    parameters = parameters_of(tool)
-    if [schema.get("type") for schema in parameters.values()] == ["string"]:
-        return next(iter(parameters))
-    return None
-
-
 def _request(tool: ToolDefinition, body: str) -> Request:
-    if parameter := _text_parameter(tool):
+    if parameter := text_parameter(tool):
         return Request(tool.name, body, {parameter: body.strip()})
     return json_request(tool.name, body) if body.strip() else Request(tool.name, body)
 
 
 def _usage(tool: ToolDefinition) -> str:
     types = {name: schema.get("type", "any") for name, schema in parameters_of(tool).items()}
-    return f"<{tool.name}>{_text_parameter(tool) or json.dumps(types)}</{tool.name}>: {tool.description}"
+    return f"<{tool.name}>{text_parameter(tool) or json.dumps(types)}</{tool.name}>: {tool.description}"
 
 
 def _write(call: ToolCall, tools: Sequence[ToolDefinition]) -> str:
-    parameter = _text_parameter(next(tool for tool in tools if tool.name == call.name))
+    parameter = text_parameter(next(tool for tool in tools if tool.name == call.name))
     body = json.loads(call.arguments)[parameter] if parameter else call.arguments
     return f"<{call.name}>{body}</{call.name}>"

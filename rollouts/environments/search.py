@@ -1,6 +1,5 @@
 """Question answering with a BM25 search tool, after Zeng et al., arXiv 2505.11821."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,12 @@ import bm25s
 import numpy as np
 from pydantic import Field
 
-from rollouts.answers import ANSWER_TAG, right_answers
+from rollouts.answers import ANSWER_TAG
 from rollouts.datasets.table import Table
 from rollouts.environments import EnvironmentSettings
+from rollouts.environments.questions import add_question, question_task, read_splits
 from rollouts.episode import Episode, Message, Split, Task, ToolCall
-from rollouts.errors import FieldRefusal, Refusal, blame
+from rollouts.errors import Refusal, blame
 from rollouts.rewards import Grade
 from rollouts.rewards.exact_match import exact_match
 from rollouts.rewards.retrieval import support_in
@@ -24,7 +24,6 @@ from rollouts.tools import Tool, ToolError
 
 INSTRUCTIONS = "Search for the facts, then give a short answer as <answer>text</answer>."
 NO_RESULTS = "(nothing found)"
-HELD_OUT_ONE_IN = 10
 
 _TERM = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _STOP_WORDS = frozenset(bm25s.stopwords.STOPWORDS_EN)
@@ -49,18 +48,7 @@ class SearchSettings(EnvironmentSettings):
     def build(self, tables: Mapping[str, Table]) -> "SearchEnvironment":
         with blame("passages"):
             corpus = Corpus(tables["passages"], self.passage_words)
-        with blame("questions"):
-            questions = _read_tasks(tables["questions"], corpus)
-        if self.eval_questions:
-            with blame("eval_questions"):
-                held_out = _read_tasks(tables["eval_questions"], corpus)
-        else:
-            held_out = _hold_out(questions)
-        asked = {task.prompt.casefold() for task in held_out}
-        training = [task for task in questions if task.prompt.casefold() not in asked]
-        if not training:
-            raise FieldRefusal({"questions": "every question is held out, which leaves none to train on"})
-        return SearchEnvironment(self, corpus, {"train": training, "eval": held_out})
+        return SearchEnvironment(self, corpus, read_splits(tables, lambda table: _read_tasks(table, corpus)))
 
 
 class Corpus:
@@ -160,29 +148,10 @@ def _read_tasks(table: Table, corpus: Corpus) -> list[Task]:
     key, supporting = table.optional_column("id"), table.optional_column("supporting")
     tasks: dict[str, Task] = {}
     for row in table.rows:
-        prompt = row.text(question)
-        task = Task(id=row.optional_text(key) or _digest(prompt), prompt=prompt)
-        task.grading["answers"] = list(row.texts(answers))
+        task = question_task(row.optional_text(key), row.text(question), row.texts(answers))
         if names := row.optional_texts(supporting):
             if missing := [name for name in names if not corpus.passages(name)]:
                 raise Refusal(f"{row.place}: no passage has the id or title {missing[0]!r}")
             task.grading["supporting"] = [list(corpus.passages(name)) for name in names]
-        _add(tasks, task, row.place)
+        add_question(tasks, task, row.place)
     return list(tasks.values())
-
-
-def _add(tasks: dict[str, Task], task: Task, place: str) -> None:
-    """A question that stands twice is one task, which accepts the answers of both rows."""
-    first = tasks.setdefault(task.id, task)
-    if first.prompt != task.prompt:
-        raise Refusal(f"{place}: the id {task.id!r} already belongs to another question")
-    first.grading["answers"] = list(dict.fromkeys([*right_answers(first), *right_answers(task)]))
-
-
-def _hold_out(tasks: list[Task]) -> list[Task]:
-    """Chosen by hash, so that every seed and every order of the file holds out the same questions."""
-    return sorted(tasks, key=lambda task: _digest(task.prompt))[: max(1, len(tasks) // HELD_OUT_ONE_IN)]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -39,7 +39,7 @@ def test_overrides_may_be_dotted_or_nested_and_can_drop_a_reward():
         ("stepz", 1, "unknown key"),
         ("sampling.top_p", 0.9, "unknown key"),
         ("environment.passage", "x", "unknown key"),
-        ("environment.name", "chess", "unknown environment 'chess'; choose from search"),
+        ("environment.name", "chess", "unknown environment 'chess'; choose from math, search"),
         ("environment.name", "os:system", "unknown environment"),
         ("environment.questions", "missing", "unknown dataset 'missing'"),
         ("environment.questions", "people-passages", "no column 'question'"),
@@ -81,7 +81,7 @@ def test_checking_a_launch_loads_no_torch():
     program = (
         "import sys, webapp.asgi; from trainer import preflight, presets, config;"
         "demo = config.RunConfig.parse(presets.load('demo'));"
-        "preflight.build_environment(demo, preflight.table_reader({}));"
+        "preflight.build_sources(demo, preflight.table_reader({}));"
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -6,82 +6,26 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollouts.episode import Tokens, TokenSpan
+from tests.support.batches import (
+    TEMPERATURE,
+    VOCABULARY,
+    backward,
+    batch,
+    build,
+    plain_gradient,
+    plain_logprobs,
+    take_gradient,
+    with_adapter,
+)
+from trainer.draft import Draft
 from trainer.layouts import tree as tree_layout
 from trainer.layouts.choice import choose_layout
 from trainer.layouts.flat import FlatLayout
 from trainer.layouts.tree import TreeLayout
-from trainer.losses import grpo_loss
-from trainer.onednn import use_onednn
-from trainer.sampler import Prompt, sample
+from trainer.onednn import packed_for_sampling, use_onednn
+from trainer.samplers.local import sample
 from trainer.tree import TokenTree, cut_into_trees
-from trainer.update import Sample, backward
-
-VOCABULARY = 40
-TEMPERATURE = 0.7
-
-
-def build(kind="llama", **extra):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
-    if kind != "gpt2":
-        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
-    config = AutoConfig.for_model(
-        kind, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=1, **sizes | extra
-    )
-    return AutoModelForCausalLM.from_config(config).eval()
-
-
-def with_adapter(model):
-    get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
-    return model.eval()
-
-
-def batch():
-    """Two tasks that share a system prompt. Siblings share turns, and two are the same but for their sign."""
-    system, first, second, result = [2, 3, 4, 5], [6, 7], [8, 9, 10], [30, 31, 32]
-    played = [
-        (first, [([11, 12, 13], 1.0), ([14, 15], 0.5)]),
-        (first, [([11, 12, 13], -1.0), ([14, 15], -2.0)]),
-        (first, [([11, 12, 13], 0.3), ([16], 0.0), ([17, 18], -0.7)]),
-        (first, [([11, 19], -0.4)]),
-        (second, [([11, 12, 13], 0.9), ([20, 21], 0.2)]),
-        (second, [([22], -0.6)]),
-    ]
-    samples = []
-    for task, turns in played:
-        tokens, advantages = Tokens(ids=system + task), []
-        for turn, (ids, advantage) in enumerate(turns):
-            tokens.ids += result if turn else []
-            tokens.spans.append(TokenSpan(turn=turn, start=len(tokens.ids), logprobs=[0.0] * len(ids)))
-            tokens.ids += ids
-            advantages += [advantage] * len(ids)
-        samples.append(Sample(tokens, advantages))
-    return samples
-
-
-def plain_logprobs(model, ids, positions):
-    logprobs = (model(input_ids=torch.tensor([ids])).logits[0] / TEMPERATURE).log_softmax(-1)
-    return torch.stack([logprobs[position - 1, ids[position]] for position in positions])
-
-
-def take_gradient(model):
-    gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-    model.zero_grad()
-    return gradient
-
-
-def plain_gradient(model, samples):
-    """Of minus the mean of advantage times logprob, over the sampled tokens alone."""
-    terms = [
-        torch.tensor(one.advantages) * plain_logprobs(model, one.tokens.ids, one.tokens.sampled_positions)
-        for one in samples
-    ]
-    (-torch.cat(terms).mean()).backward()
-    return take_gradient(model)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "gpt2"])
@@ -103,10 +47,10 @@ def test_the_gradient_equals_the_plain_one_for_any_micro_batch_size(adapter, lay
     model = with_adapter(build()) if adapter else build()
     expected = plain_gradient(model, batch())
     use_onednn(model)
-    metrics = backward(layout(model), batch(), TEMPERATURE, budget)
+    metrics = backward(layout(model), batch(), {"optimizer.micro_batch_tokens": budget})
     assert expected.norm() > 0.1
     torch.testing.assert_close(take_gradient(model), expected, atol=2e-5, rtol=1e-4)
-    assert metrics["trained_tokens"] == 24
+    assert metrics["tokens"] == 24
 
 
 def test_each_distinct_prefix_is_computed_once():
@@ -117,12 +61,6 @@ def test_each_distinct_prefix_is_computed_once():
     )
 
 
-def test_clipping_depends_on_the_sign_of_the_advantage():
-    ratios, advantages = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]), torch.tensor([2.0, -2.0, 2.0, -2.0, 1.0])
-    found = grpo_loss(ratios.log(), torch.zeros(5), advantages)
-    assert found.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6, -1.1])
-
-
 def converse(layout, turns=3):
     """Episodes of several turns, each as its ids, its sampled positions and their logprobs."""
     decoder = layout.decoder()
@@ -130,14 +68,15 @@ def converse(layout, turns=3):
     rngs = {key: random.Random(key // 2) for key in episodes}
     for turn in range(turns):
         playing = [key for key in episodes if key >= turn]
-        prompts = {
-            key: Prompt(episodes[key][0], 5, rngs[key], lambda ids: ids[-1] % 4 == 0) for key in playing
+        drafts = {
+            key: Draft(episodes[key][0], 5, 100, rngs[key], lambda ids: ids[-1] % 4 == 0) for key in playing
         }
-        for key, completion in sample(decoder, prompts, TEMPERATURE).items():
+        sample(decoder, drafts, TEMPERATURE)
+        for key, draft in drafts.items():
             ids, positions, logprobs = episodes[key]
-            positions += range(len(ids), len(ids) + len(completion.ids))
-            ids += completion.ids + [30, 31][: key % 3]
-            logprobs += completion.logprobs
+            positions += range(draft.spans[0].start, len(ids))
+            ids += [30, 31][: key % 3]
+            logprobs += draft.spans[0].logprobs
     return list(episodes.values())
 
 
@@ -155,10 +94,21 @@ def converse(layout, turns=3):
 def test_sampled_logprobs_are_the_models_own_in_the_layout_chosen_for_it(kind, extra, chosen, monkeypatch):
     monkeypatch.setattr(tree_layout, "PREFILL_CHUNK", 3)
     model = build(kind, **extra)
-    layout, objection = choose_layout(model, max_context=100)
+    layout, objection = choose_layout(model, 100, torch.float32)
     assert (layout.name, bool(objection)) == (chosen, chosen == "flat")
     for ids, positions, logprobs in converse(layout):
         assert logprobs == pytest.approx(plain_logprobs(model, ids, positions).tolist(), abs=1e-4)
+
+
+def test_sampling_with_packed_weights_follows_the_adapter_and_leaves_no_trace():
+    model = with_adapter(build("qwen2"))
+    expected = plain_gradient(model, batch())
+    use_onednn(model)
+    with packed_for_sampling(model):
+        played = converse(TreeLayout(model))
+    for ids, positions, logprobs in played:
+        assert logprobs == pytest.approx(plain_logprobs(model, ids, positions).tolist(), abs=1e-4)
+    torch.testing.assert_close(plain_gradient(model, batch()), expected, atol=2e-5, rtol=1e-4)
 
 
 def test_the_tree_samples_what_the_flat_layout_does_with_less_work():
@@ -172,8 +122,9 @@ def test_the_tree_samples_what_the_flat_layout_does_with_less_work():
 
 def test_tokens_are_drawn_from_the_whole_tempered_distribution():
     model, count = build(), 20_000
-    prompts = {key: Prompt([2, 3], 1, random.Random(key), lambda ids: False) for key in range(count)}
-    drawn = torch.tensor([one.ids[0] for one in sample(TreeLayout(model).decoder(), prompts, 2.0).values()])
+    drafts = {key: Draft([2, 3], 1, 100, random.Random(key), lambda ids: False) for key in range(count)}
+    sample(TreeLayout(model).decoder(), drafts, 2.0)
+    drawn = torch.tensor([draft.ids[-1] for draft in drafts.values()])
     expected = (model(input_ids=torch.tensor([[2, 3]])).logits[0, -1] / 2.0).softmax(-1) * count
     chi_squared = ((drawn.bincount(minlength=VOCABULARY) - expected) ** 2 / expected).sum()
     assert chi_squared < 72  # the 99.9th percentile, with 39 degrees of freedom

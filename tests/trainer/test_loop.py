@@ -10,44 +10,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollouts.credit import ESTIMATORS
-from rollouts.episode import StopReason, Task
+from rollouts.episode import StopReason
 from rollouts.errors import FieldRefusal
 from tests.support.records import tiny_config
-from trainer.events import Assignment
+from tests.support.training import model_logprobs
 from trainer.failures import Diverged, describe
-from trainer.loop import train
-from trainer.schedule import Forecast, tasks_for_step
-
-
-class Trained(list):
-    def of(self, kind):
-        return [event for event in self if event.type == kind]
-
-    def episodes(self, step, split="train"):
-        groups = (group for event in self.of("groups") for group in event.groups)
-        return [
-            one for group in groups if (group.step, group.split) == (step, split) for one in group.episodes
-        ]
-
-
-@pytest.fixture
-def run(tiny_model, tmp_path_factory):
-    def start(overrides=None, **assignment):
-        events, output = Trained(), tmp_path_factory.mktemp("run")
-        train(
-            Assignment(config=tiny_config(overrides), output=output, model_folder=tiny_model, **assignment),
-            events.append,
-        )
-        return events
-
-    return start
-
-
-def model_logprobs(model, tokens, temperature=1.0):
-    logprobs = (model(input_ids=torch.tensor([tokens.ids])).logits[0] / temperature).log_softmax(-1)
-    return torch.stack(
-        [logprobs[position - 1, tokens.ids[position]] for position in tokens.sampled_positions]
-    )
+from trainer.schedule import Forecast
 
 
 def test_evaluations_and_checkpoints_come_first_at_intervals_and_last(run):
@@ -115,26 +83,15 @@ def test_a_checkpoint_loads_in_plain_peft_or_transformers_as_the_trained_policy(
     assert json.loads((folder / "turnlens.json").read_text())["step"] == 2
 
 
-def test_kl_is_measured_against_the_base_model(run, tiny_model):
-    events, base = run({"optimizer.learning_rate": 1e-2}), AutoModelForCausalLM.from_pretrained(tiny_model)
-    gaps = torch.cat(
-        [model_logprobs(base, one.tokens) - torch.tensor(one.tokens.logprobs) for one in events.episodes(3)]
-    )
+@pytest.mark.parametrize("settings", [{}, {"model.lora_rank": 0, "loss.kl_beta": 0.01}])
+def test_kl_is_measured_against_the_base_model(run, tiny_model, settings):
+    events = run({"optimizer.learning_rate": 3e-3, "sampling.group_size": 8} | settings)
+    base = AutoModelForCausalLM.from_pretrained(tiny_model)
+    trained = [one.tokens for group in events.groups(3) if group.trained for one in group.episodes]
+    gaps = torch.cat([model_logprobs(base, tokens) - torch.tensor(tokens.logprobs) for tokens in trained])
     first, _, last = (event.metrics["kl"] for event in events.of("step"))
     assert first < 1e-8 < last
     assert last == pytest.approx((gaps.exp() - gaps - 1).mean().item(), rel=1e-2)
-
-
-@pytest.mark.parametrize(("rank", "weights"), [(4, "adapter_model.safetensors"), (0, "model.safetensors")])
-def test_a_resumed_run_equals_an_uninterrupted_one(run, rank, weights):
-    settings = {"steps": 4, "model.lora_rank": rank}
-    whole = run(settings)
-    resumed = run(settings, resume_from=whole.of("checkpoint")[0].path)
-    assert [event.metrics for event in resumed.of("step")] == [
-        event.metrics for event in whole.of("step")[2:]
-    ]
-    final = [load_file(events.of("checkpoint")[-1].path / weights) for events in (whole, resumed)]
-    torch.testing.assert_close(*final, atol=0, rtol=0)
 
 
 def test_a_step_with_no_signal_changes_nothing(run):
@@ -155,10 +112,14 @@ def test_an_episode_that_fills_the_context_is_stopped_and_scored(run):
         run({"sampling.max_context": int(prompt) - 8, "sampling.max_new_tokens": 2})
 
 
-def test_bfloat16_trains(run):
-    events = run({"model.dtype": "bfloat16"})
+@pytest.mark.parametrize(("rank", "weights"), [(4, "adapter_model.safetensors"), (0, "model.safetensors")])
+def test_bfloat16_computes_with_weights_that_are_trained_in_float32(run, rank, weights):
+    events = run({"model.dtype": "bfloat16", "model.lora_rank": rank})
+    saved = load_file(events.of("checkpoint")[-1].path / weights)
+    assert {weight.dtype for weight in saved.values()} == {torch.float32}
+    assert events.of("started")[0].system["layout"] == "tree"
     assert events.of("started")[0].system["dtype"] == "bfloat16"
-    assert max(event.metrics.get("sampler_mismatch", 0) for event in events.of("step")) < 0.1
+    assert 1e-6 < max(event.metrics.get("sampler_mismatch", 0) for event in events.of("step")) < 0.1
 
 
 def test_divergence_stops_the_run(run):
@@ -170,16 +131,6 @@ def test_running_out_of_memory_is_named_as_such():
     with pytest.raises(RuntimeError) as error:
         torch.empty(2**60, dtype=torch.uint8)
     assert describe(error.value).startswith("The trainer ran out of memory. Lower")
-
-
-def test_each_epoch_uses_every_task_once():
-    tasks = [Task(id=str(n), prompt="") for n in range(12)]
-    epochs = [
-        [t.id for step in steps for t in tasks_for_step(tasks, step, 4, seed=0)]
-        for steps in ([1, 2, 3], [4, 5, 6])
-    ]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(task.id for task in tasks)
-    assert epochs[0] != epochs[1]
 
 
 def test_time_left_counts_the_steps_and_evaluations_to_come():

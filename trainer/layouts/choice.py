@@ -12,9 +12,11 @@ from trainer.layouts.tree import TreeLayout
 _PROBES = ([5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 7, 20, 21, 22], [30, 31, 32, 33, 34])
 
 
-def choose_layout(model: Any, max_context: int) -> tuple[Layout, str]:
+def choose_layout(model: Any, max_context: int, dtype: torch.dtype) -> tuple[Layout, str]:
     """The layout, and why it is not the tree if it is not."""
-    objection = _config_objection(model.config.get_text_config(), max_context) or _probe_objection(model)
+    objection = _config_objection(model.config.get_text_config(), max_context) or _probe_objection(
+        model, dtype
+    )
     return (FlatLayout(model) if objection else TreeLayout(model)), objection
 
 
@@ -35,7 +37,7 @@ def _config_objection(config: Any, max_context: int) -> str:
 
 
 @torch.no_grad()
-def _probe_objection(model: Any) -> str:
+def _probe_objection(model: Any, dtype: torch.dtype) -> str:
     probes = [
         Tokens(ids=ids, spans=[TokenSpan(turn=0, start=1, logprobs=[0.0] * (len(ids) - 1))])
         for ids in _PROBES
@@ -46,5 +48,5 @@ def _probe_objection(model: Any) -> str:
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         return f"it does not take a tree's mask ({error})"
     gap = float((tree - flat).abs().mean())
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.15
+    tolerance = 1e-3 if dtype == torch.float32 else 0.15
     return f"its logprobs differ by {gap:.2g} under a tree's mask" if gap > tolerance else ""

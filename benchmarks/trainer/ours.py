@@ -1,0 +1,60 @@
+"""Turnlens's training loop on a workload, or on the demo."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.trainer import workloads
+from rollouts.episode import Episode, Task
+from rollouts.rewards import Grade, Reward
+from trainer import presets
+from trainer.config import RunConfig
+from trainer.events import Assignment, Event, StepDone
+from trainer.loop import train
+
+_ONLY_STEPS = {"eval.tasks": 1, "optimizer.track_kl": False}
+
+
+class ArbitraryReward(Reward):
+    def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
+        yield Grade(workloads.arbitrary_reward(episode.turns[-1].text))
+
+
+def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) -> tuple[list[float], float]:
+    workload = workloads.WORKLOADS[name]
+    files = {"questions": folder / "questions.json", "held out": folder / "held-out.json"}
+    prompts = {
+        "questions": workload.prompts(steps * workloads.TASKS_PER_STEP),
+        "held out": ["What is 1 + 1?"],
+    }
+    for key, path in files.items():
+        path.write_text(json.dumps([{"question": prompt, "answer": "2"} for prompt in prompts[key]]))
+    settings = {
+        "steps": steps,
+        "model": {"name": workloads.MODEL, "lora_rank": workloads.LORA_RANK, "dtype": "float32"},
+        "environment": {"name": "math", "questions": "questions", "eval_questions": "held out"},
+        "environment.instructions": workload.instructions,
+        "rewards.math_answer": {},
+        "credit.estimator": "outcome",
+        "sampling": {"tasks_per_step": workloads.TASKS_PER_STEP, "group_size": workloads.GROUP_SIZE},
+        "sampling.max_new_tokens": workload.max_new_tokens,
+        "optimizer.learning_rate": workloads.LEARNING_RATE,
+    }
+    config = RunConfig.parse(presets.override({}, settings | _ONLY_STEPS | options))
+    config = config.model_copy(update={"rewards": {"arbitrary": ArbitraryReward()}})
+    return _timed(Assignment(config=config, output=folder, dataset_files=files))
+
+
+def on_demo(name: str, steps: int, folder: Path, options: dict[str, Any]) -> tuple[list[float], float]:
+    config = RunConfig.parse(presets.override(presets.load(name), {"steps": steps} | _ONLY_STEPS | options))
+    return _timed(Assignment(config=config, output=folder))
+
+
+def _timed(assignment: Assignment) -> tuple[list[float], float]:
+    """Each step's seconds, and the tokens generated in all."""
+    events: list[Event] = []
+    train(assignment, events.append)
+    steps = [event for event in events if isinstance(event, StepDone)]
+    episodes = assignment.config.sampling.tasks_per_step * assignment.config.sampling.group_size
+    return [step.seconds for step in steps], sum(step.metrics["sampled_tokens"] * episodes for step in steps)

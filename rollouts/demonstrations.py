@@ -1,0 +1,130 @@
+"""Episodes to imitate, as rows with a `messages` column in the OpenAI chat format."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from rollouts.datasets.table import Row, Table
+from rollouts.dialects import json_request
+from rollouts.episode import Message, ToolCall, ToolDefinition, Turn
+from rollouts.errors import FieldRefusal, Refusal
+from rollouts.text import well_formed
+from rollouts.tools import text_parameter
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    prompt: str
+    turns: list[Message]
+    """The assistant's. Each call has JSON arguments and, unless it is in the last turn, its result."""
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _Call(BaseModel):
+    id: str | None = None
+    function: _Function
+
+
+class _Part(BaseModel):
+    text: str
+
+
+class _Entry(BaseModel):
+    role: str
+    content: str | list[_Part] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        thought = f"<think>\n{self.reasoning_content}\n</think>\n\n" if self.reasoning_content else ""
+        return well_formed(thought + (text or ""))
+
+
+class _Conversation(BaseModel):
+    messages: list[_Entry] = Field(min_length=2)
+
+
+def read_demonstrations(table: Table, tools: Sequence[ToolDefinition]) -> list[Demonstration]:
+    """System messages are left out: the policy learns under the opening that it will be trained with."""
+    column = table.column("messages")
+    demonstrations = []
+    for row in table.rows:
+        try:
+            demonstrations.append(_demonstration(_entries(row, column), tools))
+        except Refusal as refusal:
+            raise Refusal(f"{row.place}: {refusal}") from refusal
+    return demonstrations
+
+
+def demonstration_row(prompt: str, turns: Iterable[Turn]) -> dict[str, Any]:
+    messages: list[dict[str, Any]] = [{"role": "user", "content": prompt}]
+    for turn in turns:
+        calls = {f"call_{turn.index}_{n}": call for n, call in enumerate(turn.tool_calls)}
+        made = [
+            {"id": key, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for key, call in calls.items()
+        ]
+        extras = {"reasoning_content": turn.reasoning, "tool_calls": made}
+        messages.append({"role": "assistant", "content": turn.text} | {k: v for k, v in extras.items() if v})
+        messages += [{"role": "tool", "tool_call_id": key, "content": c.result} for key, c in calls.items()]
+    return {"messages": messages}
+
+
+def _entries(row: Row, column: str) -> list[_Entry]:
+    value = row.cells.get(column)
+    try:
+        # In a CSV file the list is JSON text.
+        messages = json.loads(value) if isinstance(value, str) else value
+        entries = _Conversation.model_validate({"messages": messages}).messages
+    except ValidationError as error:
+        raise FieldRefusal.of(error) from error
+    except (ValueError, RecursionError) as error:
+        raise Refusal("messages must be a JSON list") from error
+    return [entry for entry in entries if entry.role not in ("system", "developer")]
+
+
+def _demonstration(entries: list[_Entry], tools: Sequence[ToolDefinition]) -> Demonstration:
+    if [entry.role for entry in entries[:2]] != ["user", "assistant"]:
+        raise Refusal("messages must begin with a user's, and then an assistant's")
+    turns: list[Message] = []
+    unanswered: list[tuple[str | None, ToolCall]] = []
+    for entry in entries[1:]:
+        if entry.role == "tool" and unanswered:
+            # Real files have ids that are missing or repeat, and then the order decides.
+            index = next((n for n, (key, _) in enumerate(unanswered) if key == entry.tool_call_id), 0)
+            unanswered.pop(index)[1].result = entry.text
+        elif entry.role == "assistant" and not unanswered and (not turns or turns[-1].tool_calls):
+            calls = [_call(call.function, tools) for call in entry.tool_calls or ()]
+            turns.append(Message(role="assistant", content=entry.text, tool_calls=calls))
+            unanswered = list(zip((call.id for call in entry.tool_calls or ()), calls, strict=True))
+        else:
+            expected = (
+                "a tool's result" if unanswered else "the assistant" if turns[-1].tool_calls else "the end"
+            )
+            raise Refusal(f"a message has the role {entry.role!r} where {expected} should come")
+    return Demonstration(entries[0].text.strip(), turns)
+
+
+def _call(function: _Function, tools: Sequence[ToolDefinition]) -> ToolCall:
+    tool = next((tool for tool in tools if tool.name == function.name), None)
+    if tool is None:
+        raise Refusal(f"the environment has no tool {function.name!r}")
+    text = function.arguments if isinstance(function.arguments, str) else json.dumps(function.arguments)
+    request, parameter = json_request(tool.name, text), text_parameter(tool)
+    if request.problem and not parameter:
+        raise Refusal(f"in a call of {tool.name}, {request.problem}")
+    # A model that calls with tags writes a tool's one text argument bare.
+    arguments = {parameter: text.strip()} if request.problem else request.arguments
+    if parameter and not isinstance(arguments.get(parameter), str):
+        raise Refusal(f"a call of {tool.name} needs the text argument {parameter!r}")
+    return ToolCall(name=tool.name, arguments=well_formed(json.dumps(arguments, ensure_ascii=False)))

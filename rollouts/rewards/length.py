@@ -1,0 +1,63 @@
+"""Rewards on how many tokens the policy sampled. Text that was inserted for it does not count."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from rollouts.episode import Episode, Task
+from rollouts.rewards import Grade, Reward
+
+TARGET = "target_tokens"
+"""The key, in an episode's metadata, of the length that its prompt asked for."""
+
+
+class TokenCostReward(Reward):
+    """Charges for each token, in the turn that wrote it."""
+
+    weight: float = Field(0.001, ge=0, le=1e6)
+    """What a token costs."""
+
+    def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
+        for turn, length in _lengths(episode).items():
+            yield Grade(-length, f"{length} tokens", turn)
+
+
+class LengthTargetReward(Reward):
+    """Charges for each token that the episode is from the target in its prompt. Needs thinking.targets."""
+
+    weight: float = Field(0.0003, ge=0, le=1e6)
+    """What a token too many or too few costs."""
+
+    def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
+        if isinstance(target := episode.metadata.get(TARGET), int) and episode.tokens:
+            length = _lengths(episode).total()
+            yield Grade(-abs(target - length), f"{length} tokens, for a target of {target}")
+
+
+class OverlongReward(Reward):
+    """DAPO's soft penalty: it falls from 0 to −1 as the longest turn nears the limit."""
+
+    limit: int = Field(256, ge=1)
+    """The length that gets −1; usually sampling.max_new_tokens."""
+    buffer: int = Field(64, ge=1)
+    """The penalty starts this many tokens before the limit."""
+
+    @model_validator(mode="after")
+    def _buffer_fits(self) -> Self:
+        if self.buffer > self.limit:
+            raise ValueError("buffer must not exceed limit")
+        return self
+
+    def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
+        if longest := max(_lengths(episode).values(), default=0):
+            excess = min(max(longest - (self.limit - self.buffer), 0), self.buffer)
+            yield Grade(-excess / self.buffer, f"the longest turn has {longest} tokens")
+
+
+def _lengths(episode: Episode) -> Counter[int]:
+    lengths: Counter[int] = Counter()
+    for span in episode.tokens.spans if episode.tokens else ():
+        lengths[span.turn] += len(span.logprobs)
+    return lengths

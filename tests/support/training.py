@@ -1,0 +1,29 @@
+"""What a training run reported, and the plain way to check it."""
+
+import torch
+from safetensors.torch import load_file
+
+
+class Trained(list):
+    def of(self, kind):
+        return [event for event in self if event.type == kind]
+
+    def groups(self, step, split="train"):
+        groups = (group for event in self.of("groups") for group in event.groups)
+        return [group for group in groups if (group.step, group.split) == (step, split)]
+
+    def episodes(self, step, split="train"):
+        return [one for group in self.groups(step, split) for one in group.episodes]
+
+    def curve(self, metric):
+        return [event.metrics.get(metric) for event in self.of("step")]
+
+    def weights(self, index=-1):
+        return load_file(*self.of("checkpoint")[index].path.glob("*model.safetensors"))
+
+
+def model_logprobs(model, tokens, temperature=1.0):
+    logprobs = (model(input_ids=torch.tensor([tokens.ids])).logits[0] / temperature).log_softmax(-1)
+    return torch.stack(
+        [logprobs[position - 1, tokens.ids[position]] for position in tokens.sampled_positions]
+    )

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.records import tiny_config
+from tests.support.training import Trained
+from trainer.events import Assignment
+from trainer.loop import train
+
+
+@pytest.fixture
+def run(tiny_model, tmp_path_factory):
+    """Trains the tiny model in this process."""
+
+    def start(overrides=None, wants_pause=lambda events: False, **assignment):
+        events = Trained()
+        assignment = {"output": tmp_path_factory.mktemp("run"), "model_folder": tiny_model} | assignment
+        train(
+            Assignment(config=tiny_config(overrides), **assignment),
+            events.append,
+            lambda: wants_pause(events),
+        )
+        return events
+
+    return start

@@ -1,0 +1,77 @@
+"""One episode in play, with the exact tokens that the model has seen."""
+
+import random
+from dataclasses import dataclass
+
+from rollouts.episode import Episode, Group, StopReason, Tokens
+from rollouts.play import Playthrough
+from trainer.chat import Chat
+from trainer.draft import Draft, ThinkingBudget
+
+THINK, END_THINK = "<think>", "</think>"
+OUT_OF_TIME = f"\n\nMy time to think is up, so I will go on with what I have.\n{END_THINK}\n\n"
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    context: int
+    max_new_tokens: int
+    thinking: int = 0
+
+
+class Player:
+    def __init__(self, group: Group, play: Playthrough, chat: Chat, limits: TokenLimits, seed: str) -> None:
+        self.group, self.play = group, play
+        self.entropies: list[float] = []
+        self._chat, self._limits = chat, limits
+        self._rng = random.Random(seed)
+        self._opened = ""
+        episode = play.episode
+        self.tokens = episode.tokens = Tokens(ids=chat.opening(episode.messages, episode.tools))
+        if len(self.tokens.ids) >= limits.context:
+            play.stop(StopReason.CONTEXT_LIMIT)
+
+    def begin_turn(self) -> Draft:
+        limits, ids = self._limits, self.tokens.ids
+        # Some templates open the think block for the model.
+        self._opened = THINK if self._chat.decode(ids[-8:]).rstrip().endswith(THINK) else ""
+        draft = Draft(list(ids), limits.max_new_tokens, limits.context, self._rng, self._is_complete)
+        draft.turn, draft.stop_strings = len(self.play.episode.turns), self.play.stop_strings
+        if limits.thinking:
+            draft.budget = ThinkingBudget(limits.thinking, self._is_thinking, self._chat.encode(OUT_OF_TIME))
+        return draft
+
+    def end_turn(self, draft: Draft) -> None:
+        """Runs the turn's tool calls."""
+        ids = self.tokens.ids = draft.ids
+        self.tokens.spans += draft.spans
+        self.entropies += draft.entropies
+        replies = self.play.take_turn(self._text(draft.written), cut_off=draft.cut_off)
+        if self.play.over:
+            return
+        continuation = self._chat.continuation(ids[-1], replies)
+        if len(ids) + len(continuation) >= self._limits.context:
+            self.play.stop(StopReason.CONTEXT_LIMIT)
+        else:
+            ids += continuation
+
+    def newest_turn(self) -> Episode:
+        """Not yet sealed, even if it is over: that comes with its scores."""
+        episode = self.play.episode
+        opening = {"messages", "tools", "metadata"} if len(episode.turns) == 1 else ()
+        return Episode(
+            id=episode.id, turns=episode.turns[-1:], **{key: getattr(episode, key) for key in opening}
+        )
+
+    def _text(self, written: list[int]) -> str:
+        return self._opened + self._chat.decode(written)
+
+    def _is_thinking(self, written: list[int]) -> bool:
+        text = self._text(written)
+        return text.lstrip().startswith(THINK) and END_THINK not in text
+
+    def _is_complete(self, written: list[int]) -> bool:
+        if written[-1] in self._chat.stop_ids:
+            return True
+        # Stop strings end in `>`. Decoding the whole turn after every token would be quadratic.
+        return ">" in self._chat.decode(written[-1:]) and self.play.ends_turn(self._text(written))

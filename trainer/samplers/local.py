@@ -1,0 +1,81 @@
+"""Samples with the model that is being trained, a batch of episodes in lockstep."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trainer.draft import Draft
+from trainer.failures import Diverged
+from trainer.layouts import Decoder, Layout
+from trainer.onednn import packed_for_sampling
+from trainer.player import Player
+from trainer.ranks import Ranks
+from trainer.samplers import T
+from trainer.sharding import unsharded
+from trainer.turn_feed import TurnFeed
+
+
+class LocalSampler:
+    staleness = 0
+
+    def __init__(
+        self, model: torch.nn.Module, layout: Layout, width: int, ranks: Ranks, feed: TurnFeed
+    ) -> None:
+        self._model, self._layout, self._width, self._ranks, self._feed = model, layout, width, ranks, feed
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return self._ranks.share(items)
+
+    def start(self, players: Sequence[Player], temperature: float) -> Callable[[], None]:
+        return partial(self._play_all, players, temperature)
+
+    def publish(self, version: int) -> None:
+        """Its weights are the trained ones."""
+
+    def close(self) -> None:
+        """It holds nothing of its own."""
+
+    def _play_all(self, players: Sequence[Player], temperature: float) -> None:
+        with unsharded(self._model), packed_for_sampling(self._model):
+            for start in range(0, len(players), self._width):
+                self._play(players[start : start + self._width], temperature)
+
+    def _play(self, players: Sequence[Player], temperature: float) -> None:
+        decoder = self._layout.decoder()
+        while drafts := {
+            key: player.begin_turn() for key, player in enumerate(players) if not player.play.over
+        }:
+            sample(decoder, drafts, temperature)
+            for key, draft in drafts.items():
+                players[key].end_turn(draft)
+                self._feed.add(players[key])
+
+
+@torch.inference_mode()
+def sample(decoder: Decoder, drafts: Mapping[int, Draft], temperature: float) -> None:
+    while active := {key: draft for key, draft in drafts.items() if not draft.done}:
+        logits = decoder.next_logits({key: draft.ids for key, draft in active.items()})
+        choices = _choose(logits, [draft.rng.random() for draft in active.values()], temperature)
+        for draft, token, logprob, entropy in zip(active.values(), *choices, strict=True):
+            draft.add(token, logprob, entropy)
+
+
+def _choose(
+    logits: Tensor, draws: list[float], temperature: float
+) -> tuple[list[int], list[float], list[float]]:
+    """A token for each row, its logprob at this temperature, and the row's entropy."""
+    logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
+    probabilities = logprobs.exp()
+    cumulative = probabilities.cumsum(-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise Diverged("the model's logits are NaN")
+    if temperature:
+        # Kept below the total even after rounding to float32, so the search always lands on a token.
+        points = torch.tensor(draws, device=logits.device).clamp(max=1 - 1e-6)[:, None] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, points, right=True)
+    else:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    entropies = -(probabilities * logprobs).nansum(-1)
+    return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist(), entropies.tolist()

@@ -1,0 +1,1 @@
+"""Sampling on vLLM servers, with token ids in and out."""

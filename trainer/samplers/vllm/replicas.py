@@ -1,0 +1,145 @@
+"""One vLLM server, brought up to the wanted weights just before it samples with them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from trainer.failures import SamplerFailed
+
+ADAPTER_PREFIX = "turnlens-"
+_CACHE_RESETS = 20
+
+
+class Unavailable(SamplerFailed):
+    """Another try, or another replica, may succeed."""
+
+
+class Missing(Unavailable):
+    """The server has no such model or route."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: int
+    name: str
+    """Never used twice: under a name that it knows, vLLM would reuse the old weights' prefix cache."""
+    folder: Path
+
+
+class Replica:
+    """Serves LoRA adapters, several versions at once."""
+
+    def __init__(self, url: str, key: str, timeout: float) -> None:
+        self.url = url
+        self._http = httpx.Client(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+        self._changed = threading.Condition()
+        self._loaded: set[Weights] = set()
+
+    def models(self) -> list[dict[str, Any]]:
+        """The base model, and then any adapters."""
+        try:
+            return list(self._request("GET", "/v1/models").json()["data"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise SamplerFailed(f"{self.url} does not answer as vLLM does") from error
+
+    def complete(self, weights: Weights, body: Mapping[str, Any]) -> list[tuple[int, float]]:
+        """Each sampled token with its logprob."""
+        try:
+            with self._serving(weights) as model:
+                answer = self._request("POST", "/v1/completions", {**body, "model": model})
+        except Unavailable:
+            self._loaded = set()  # it may have restarted
+            raise
+        choice = answer.json()["choices"][0]
+        if not choice.get("token_ids"):
+            raise Unavailable(
+                f"{self.url} returned no token ids (finish reason {choice.get('finish_reason')})"
+            )
+        return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+
+    def unload_deleted(self) -> None:
+        """Also what killed runs left. One that cannot be reached now is cleared by a later call."""
+        with contextlib.suppress(SamplerFailed), self._changed:
+            self._loaded = {weights for weights in self._loaded if weights.folder.exists()}
+            for model in self.models():
+                if model["id"].startswith(ADAPTER_PREFIX) and not Path(model["root"]).exists():
+                    self._request("POST", "/v1/unload_lora_adapter", {"lora_name": model["id"]})
+
+    @contextlib.contextmanager
+    def _serving(self, weights: Weights) -> Iterator[str]:
+        with self._changed:
+            if weights not in self._loaded and all(model["id"] != weights.name for model in self.models()):
+                body = {"lora_name": weights.name, "lora_path": str(weights.folder)}
+                self._load(
+                    "/v1/load_lora_adapter", body, "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+                )
+            self._loaded.add(weights)
+        yield weights.name
+
+    def _load(self, route: str, body: Mapping[str, Any], needs: str) -> None:
+        try:
+            self._request("POST", route, body)
+        except Missing as error:
+            raise SamplerFailed(f"{error}. It needs {needs}, and must see the run's folder") from error
+
+    def _request(self, method: str, route: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
+        try:
+            answer = self._http.request(method, route, json=body)
+        except httpx.TransportError as error:
+            raise Unavailable(f"{self.url} did not answer ({type(error).__name__})") from error
+        if answer.is_success:
+            return answer
+        passing = answer.is_server_error or answer.status_code in (408, 429)
+        kind = Missing if answer.status_code == 404 else Unavailable if passing else SamplerFailed
+        raise kind(f"{self.url} answered {route} with {answer.status_code}: {answer.text[:500]}")
+
+
+class FullWeightsReplica(Replica):
+    """Holds one version, so an episode that outlasts it plays its later turns with the next."""
+
+    def __init__(self, url: str, key: str, timeout: float) -> None:
+        super().__init__(url, key, timeout)
+        self._newest: Weights | None = None
+        self._model = ""
+        self._in_flight = 0
+
+    @contextlib.contextmanager
+    def _serving(self, weights: Weights) -> Iterator[str]:
+        with self._changed:
+            if self._newest is None or weights.version > self._newest.version:
+                self._newest = weights
+            # The prefix cache cannot be reset while a request holds part of it.
+            self._changed.wait_for(lambda: self._newest in self._loaded or not self._in_flight)
+            if self._newest not in self._loaded:
+                self._reload(self._newest)
+            self._in_flight += 1
+            self._changed.notify_all()
+        try:
+            yield self._model
+        finally:
+            with self._changed:
+                self._in_flight -= 1
+                self._changed.notify_all()
+
+    def _reload(self, weights: Weights) -> None:
+        self._model = self.models()[0]["id"]
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
+        self._load("/collective_rpc", body, "VLLM_SERVER_DEV_MODE=1")
+        for _ in range(_CACHE_RESETS):
+            if self._request("POST", "/reset_prefix_cache").json()["success"]:
+                self._loaded = {weights}
+                return
+            time.sleep(0.5)
+        raise Unavailable(f"{self.url} would not reset its prefix cache; is something else using it?")

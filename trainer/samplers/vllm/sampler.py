@@ -1,0 +1,120 @@
+"""Plays each episode on a thread of its own, so none waits for another's turn or tool."""
+
+import itertools
+import shutil
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from trainer.config import RunConfig
+from trainer.draft import Draft
+from trainer.failures import SamplerFailed
+from trainer.player import Player
+from trainer.samplers import T
+from trainer.samplers.vllm.replicas import ADAPTER_PREFIX, Replica, Unavailable, Weights
+from trainer.turn_feed import TurnFeed
+
+WHOLE_DISTRIBUTION = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "return_token_ids": True,
+    "logprobs": 0,
+    "skip_special_tokens": False,
+}
+"""vLLM fills in any field that is left out from the model's generation_config.json."""
+_LONGEST_PAUSE = 30
+
+
+class VllmSampler:
+    """On the main rank. The others have no replicas: they play nothing, and only help to gather weights."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        replicas: Sequence[Replica],
+        save: Callable[[Path | None], None],
+        folder: Path,
+        stop_ids: Collection[int],
+        feed: TurnFeed,
+    ) -> None:
+        self.staleness, self._retries = config.vllm.staleness, config.vllm.retries
+        self.replicas, self._save, self._folder = replicas, save, folder
+        self._stop_ids, self._feed = sorted(stop_ids), feed
+        self._threads = ThreadPoolExecutor(config.sampling.parallel_episodes)
+        self._closed = threading.Event()
+        self._rotation = itertools.count()
+        self.published: list[Weights] = []
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items if self.replicas else ()
+
+    def start(self, players: Sequence[Player], temperature: float) -> Callable[[], None]:
+        # A group stays on one replica, where its prompt is cached.
+        homes = {key: next(self._rotation) for key in dict.fromkeys(player.group.id for player in players)}
+        episodes = [
+            self._threads.submit(self._play, player, self.published[-1], temperature, homes[player.group.id])
+            for player in players
+        ]
+
+        def wait() -> None:
+            for episode in as_completed(episodes):
+                episode.result()
+
+        return wait
+
+    def publish(self, version: int) -> None:
+        name = f"{ADAPTER_PREFIX}{version}-{uuid4().hex[:12]}"
+        self._save(self._folder / name if self.replicas else None)
+        self.published.append(Weights(version, name, self._folder / name))
+        # No episode in play has an older one. A replica may still be loading the one before this.
+        while len(self.published) > max(self.staleness, 1) + 1:
+            shutil.rmtree(self.published.pop(0).folder, ignore_errors=True)
+        for replica in self.replicas:
+            threading.Thread(target=replica.unload_deleted, daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self.replicas:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _play(self, player: Player, weights: Weights, temperature: float, home: int) -> None:
+        while not player.play.over:
+            draft = player.begin_turn()
+            while not draft.done:
+                for token, logprob in self._complete(weights, self._request(draft, temperature), home):
+                    if not draft.done:
+                        # The mean of minus the sampled logprobs is an unbiased estimate of the entropy.
+                        draft.add(token, logprob, -logprob)
+            player.end_turn(draft)
+            self._feed.add(player)
+
+    def _request(self, draft: Draft, temperature: float) -> dict[str, Any]:
+        return WHOLE_DISTRIBUTION | {
+            "prompt": draft.ids,
+            "max_tokens": draft.allowance,
+            "temperature": temperature,
+            "seed": draft.rng.getrandbits(62),
+            "stop_token_ids": self._stop_ids,
+            "stop": list(draft.stop_strings),
+        }
+
+    def _complete(self, weights: Weights, body: dict[str, Any], home: int) -> list[tuple[int, float]]:
+        for attempt in itertools.count():
+            if self._closed.is_set():
+                break
+            try:
+                return self.replicas[(home + attempt) % len(self.replicas)].complete(weights, body)
+            except Unavailable as error:
+                if attempt == self._retries:
+                    raise SamplerFailed(f"{error}, on the last of {attempt + 1} tries") from error
+            rounds, untried = divmod(attempt + 1, len(self.replicas))
+            self._closed.wait(0 if untried else min(2.0 ** (rounds - 1), _LONGEST_PAUSE))
+        raise SamplerFailed("the run has ended")
