@@ -1,4 +1,4 @@
-"""A turn while it is being sampled. Every sampler feeds one, so they all stop and cut in at the same places."""
+"""A turn while it is being sampled. Every sampler feeds one, so all stop and cut in at the same places."""
 
 import random
 from collections.abc import Callable, Sequence

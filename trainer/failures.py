@@ -27,6 +27,9 @@ def describe(error: Exception) -> str:
             "The trainer ran out of memory. Lower optimizer.micro_batch_tokens or "
             f"sampling.parallel_episodes, or use a smaller model. {text[:300]}"
         ).strip()
-    if getattr(error, "errno", None) in _NO_ROOM or any(os.strerror(code) in text for code in _NO_ROOM):
-        return DISK_FULL
-    return f"{type(error).__name__}: {text[:1000]}"
+    return DISK_FULL if is_disk_full(error) else f"{type(error).__name__}: {text[:1000]}"
+
+
+def is_disk_full(error: Exception) -> bool:
+    """safetensors gives the cause only in its message."""
+    return any(getattr(error, "errno", None) == code or os.strerror(code) in str(error) for code in _NO_ROOM)

@@ -62,12 +62,9 @@ class TrainerProcess:
                 yield event
         yield _ending(endings, death or min(child.wait() for child in self._children))
 
-    def keep_alive(self) -> None:
-        self._say(b"")
-
-    def pause(self) -> None:
-        """It saves a checkpoint after the step that it is in, and ends."""
-        self._say(PAUSE)
+    def keep_alive(self, *, pause: bool = False) -> None:
+        """Told to pause, it saves a checkpoint after the step that it is in, and ends."""
+        self._say(PAUSE if pause else b"")
 
     def close(self) -> None:
         for child in self._children:

@@ -42,7 +42,7 @@ class Learner:
         self._prepare([micro for one in minibatches for micro in one.own], len(minibatches) * settings.epochs)
         sums, norms = Counter[str](), []
         for minibatch in minibatches * settings.epochs:
-            sums.update(self.backward(minibatch))  # type: ignore[arg-type]
+            sums.update(self.backward(minibatch))
             norms.append(self._optimizer.step(rate))
         tokens, loss = sums.pop("tokens"), sums.pop("loss")
         return {name: total / tokens for name, total in sums.items()} | {
@@ -72,7 +72,7 @@ class Learner:
             batch = micro.with_logprobs(micro.logprobs(self._dealer.layout, self._temperature))
             loss = self.loss(batch).sum() * micro.weight / minibatch.divisor
             loss.backward()
-            sums.update({"loss": loss.item(), **self._measure(batch)} if micro.weight else {})  # type: ignore[arg-type]
+            sums.update({"loss": loss.item(), **self._measure(batch)} if micro.weight else {})
         totals = self._dealer.ranks.add_up(sums)
         if not math.isfinite(totals["loss"]):
             raise Diverged(f"the loss is {'NaN' if math.isnan(totals['loss']) else 'infinite'}")

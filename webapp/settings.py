@@ -30,6 +30,7 @@ INSTALLED_APPS = [
     "webapp.accounts",
     "webapp.jobs",
     "webapp.datasets",
+    "webapp.servers",
     "webapp.runs",
     "webapp.live",
     "webapp.transcripts",

@@ -5,6 +5,7 @@ from webapp.api.app import api_urls
 from webapp.health import healthz
 from webapp.live.consumer import PageConsumer
 from webapp.review import views as review
+from webapp.runs import actions as run_actions
 from webapp.runs.live import RunPage
 from webapp.runs.views import compare, home, launch, run
 from webapp.transcripts.live import EpisodePage
@@ -25,6 +26,9 @@ urlpatterns = [
     path("projects/<uuid:project_id>/rename", home.rename_project, name="rename-project"),
     path("projects/<uuid:project_id>/episodes", listing.project_episodes, name="episodes"),
     path("projects/<uuid:project_id>/filters", listing.save_filter, name="save-filter"),
+    path(
+        "projects/<uuid:project_id>/demonstrations", listing.save_demonstrations, name="save-demonstrations"
+    ),
     path("filters/<uuid:filter_id>/delete", listing.delete_filter, name="delete-filter"),
     path("experiments/<uuid:experiment_id>/rename", home.rename_experiment, name="rename-experiment"),
     path("runs/<uuid:run_id>", run.overview, name="run"),
@@ -32,7 +36,10 @@ urlpatterns = [
     path("runs/<uuid:run_id>/episodes", listing.run_episodes, name="run-episodes"),
     path("runs/<uuid:run_id>/details", run.details, name="run-details"),
     path("runs/<uuid:run_id>/dialog", run.edit_dialog, name="run-dialog"),
-    path("runs/<uuid:run_id>/cancel", run.cancel, name="cancel-run"),
+    path("runs/<uuid:run_id>/cancel", run.control, {"action": run_actions.cancel}, name="cancel-run"),
+    path("runs/<uuid:run_id>/pause", run.control, {"action": run_actions.pause}, name="pause-run"),
+    path("runs/<uuid:run_id>/resume", run.control, {"action": run_actions.resume}, name="resume-run"),
+    path("runs/<uuid:run_id>/fork/<int:step>", launch.fork, name="fork-run"),
     path("runs/<uuid:run_id>/edit", run.edit, name="edit-run"),
     path("runs/<uuid:run_id>/archive", run.archive, name="archive-run"),
     path("runs/<uuid:run_id>/delete", run.delete, name="delete-run"),

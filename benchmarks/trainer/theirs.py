@@ -28,7 +28,8 @@ class Clock(TrainerCallback):
 
 def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) -> tuple[list[float], float]:
     """Each step's seconds, and the tokens generated in all."""
-    workload, clock, lengths = workloads.WORKLOADS[name], Clock(), []
+    workload, clock = workloads.WORKLOADS[name], Clock()
+    lengths: list[int] = []
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         lengths.extend(map(len, completion_ids))

@@ -37,10 +37,10 @@ class LengthTargetReward(Reward):
 
 
 class OverlongReward(Reward):
-    """DAPO's soft penalty: it falls from 0 to −1 as the longest turn nears the limit."""
+    """DAPO's soft penalty: it falls from 0 to -1 as the longest turn nears the limit."""
 
     limit: int = Field(256, ge=1)
-    """The length that gets −1; usually sampling.max_new_tokens."""
+    """The length that gets -1; usually sampling.max_new_tokens."""
     buffer: int = Field(64, ge=1)
     """The penalty starts this many tokens before the limit."""
 

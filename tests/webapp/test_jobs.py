@@ -58,7 +58,7 @@ def test_a_job_that_keeps_losing_its_worker_fails(job, worker):
         Lease.claim(job.id, worker)
         lose_the_worker(job)
     assert statuses(job) == ("failed", "failed")
-    assert "lost 3 times" in job.error
+    assert "3 attempts in a row got no further. Each lost its worker" in job.error
 
 
 def test_a_lost_message_is_sent_again_a_bounded_number_of_times(

@@ -136,7 +136,7 @@ def test_a_device_that_no_worker_has_is_refused(api):
     worker = Worker.objects.create(host="here", pid=1, queues=["gpu"])
     body = {"preset": "demo", "overrides": TINY | {"model.device": "cuda"}}
     assert list(launch(api, **body).json()["fields"]) == ["model.device"]
-    Worker.objects.filter(id=worker.id).update(gpus=["NVIDIA H100"])
+    Worker.objects.filter(id=worker.id).update(gpus={"GPU-1": "NVIDIA H100"})
     assert launch(api, **body).status_code == 201
 
 

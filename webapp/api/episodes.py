@@ -68,16 +68,12 @@ def list_episodes(request: UserRequest, paging: Query[Paging]) -> EpisodeList:
 @router.get("episodes/{uuid:uuid}", response=EpisodeOut)
 def get_episode(request: UserRequest, uuid: UUID) -> EpisodeOut:
     episode = find(Episode.objects.select_related("group", "task", "opening"), request.user, uuid=uuid)
-    stored = episode.turns.order_by("index").values("index", "reasoning", "text", "replies", "sampled")
-    turns = {turn["index"]: records.Turn(**turn) for turn in stored}
-    for call in episode.tool_calls.filter(turn__in=turns).order_by("position"):
-        turns[call.turn].tool_calls.append(records.ToolCall.model_validate(call, from_attributes=True))
     advantages = episode.advantages.order_by("turn")
     return EpisodeOut(
         **dict(_summary(episode)),
         messages=episode.opening.messages,
         tools=episode.opening.tools,
-        turns=list(turns.values()),
+        turns=episode.turn_records(),
         scores=[score.as_record() for score in episode.scores.order_by("id")],
         advantages=[records.Advantage.model_validate(one, from_attributes=True) for one in advantages],
     )

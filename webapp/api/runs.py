@@ -5,10 +5,11 @@ from uuid import UUID
 from ninja import Router, Status
 from pydantic import BaseModel, ConfigDict
 
+from rollouts.errors import FieldRefusal
 from trainer import presets
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Role
-from webapp.runs import actions
+from webapp.runs import actions, launching
 from webapp.runs.models import Run
 
 router = Router()
@@ -22,6 +23,15 @@ class Launch(BaseModel):
     name: str = ""
     experiment: str = ""
     project: UUID | None = None
+
+
+class Fork(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    step: int
+    overrides: dict[str, Any] = {}
+    name: str = ""
+    experiment: str = ""
 
 
 class EvaluationOut(BaseModel):
@@ -40,6 +50,9 @@ class RunOut(BaseModel):
     step: int
     episodes: int
     evaluations: list[EvaluationOut]
+    checkpoints: list[int]
+    parent: UUID | None
+    fork_step: int | None
     config: dict[str, Any]
     created_at: datetime
     url: str
@@ -49,7 +62,7 @@ class RunOut(BaseModel):
 def launch_run(request: UserRequest, body: Launch) -> Status[RunOut]:
     project = find_project(request.user, body.project, Role.LAUNCHER)
     values = presets.override({} if body.preset is None else presets.load(body.preset), body.overrides)
-    run = actions.launch(
+    run = launching.launch(
         project, request.user, values, name=body.name, experiment=body.experiment, stem=body.preset or ""
     )
     return Status(201, _describe(run))
@@ -62,8 +75,34 @@ def get_run(request: UserRequest, run_id: UUID) -> RunOut:
 
 @router.post("runs/{uuid:run_id}/cancel", response=RunOut)
 def cancel_run(request: UserRequest, run_id: UUID) -> RunOut:
-    actions.cancel(find(Run.objects.all(), request.user, Role.LAUNCHER, id=run_id), request.user)
+    actions.cancel(_to_change(request, run_id), request.user)
     return get_run(request, run_id)
+
+
+@router.post("runs/{uuid:run_id}/pause", response=RunOut)
+def pause_run(request: UserRequest, run_id: UUID) -> RunOut:
+    actions.pause(_to_change(request, run_id), request.user)
+    return get_run(request, run_id)
+
+
+@router.post("runs/{uuid:run_id}/resume", response=RunOut)
+def resume_run(request: UserRequest, run_id: UUID) -> RunOut:
+    actions.resume(_to_change(request, run_id), request.user)
+    return get_run(request, run_id)
+
+
+@router.post("runs/{uuid:run_id}/fork", response={201: RunOut})
+def fork_run(request: UserRequest, run_id: UUID, body: Fork) -> Status[RunOut]:
+    parent = _to_change(request, run_id)
+    if not parent.checkpoints.filter(step=body.step).exists():
+        raise FieldRefusal({"step": "the run has no checkpoint of this step"})
+    values = presets.override(parent.config, body.overrides)
+    run = launching.fork(parent, body.step, request.user, values, name=body.name, experiment=body.experiment)
+    return Status(201, _describe(run))
+
+
+def _to_change(request: UserRequest, run_id: UUID) -> Run:
+    return find(Run.objects.all(), request.user, Role.LAUNCHER, id=run_id)
 
 
 def _describe(run: Run) -> RunOut:
@@ -78,6 +117,9 @@ def _describe(run: Run) -> RunOut:
         step=run.step,
         episodes=run.episode_count,
         evaluations=[EvaluationOut(**evaluation) for evaluation in evaluations],
+        checkpoints=list(run.checkpoints.order_by("step").values_list("step", flat=True)),
+        parent=run.parent_id,
+        fork_step=run.fork_step,
         config=run.config,
         created_at=run.created_at,
         url=run.get_absolute_url(),

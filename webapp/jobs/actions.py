@@ -1,4 +1,4 @@
-"""A job's life: queued, claimed, and then ended or queued again."""
+"""A job's life: queued, claimed, and then ended, paused or queued again."""
 
 import socket
 from typing import Any
@@ -8,11 +8,15 @@ from django.db import transaction
 from django.db.models.functions import Now
 from django.dispatch import Signal
 
+from rollouts.errors import Refusal
 from webapp.accounts.models import User
 from webapp.celery import send_after_commit
 from webapp.cleaning import clean_text
-from webapp.jobs.models import ENDED, Control, Job, LogLine, Status, Worker
+from webapp.jobs.models import ENDED, RESUMABLE, Control, Job, LogLine, Status, Worker
 from webapp.live.actions import announce
+
+MAX_LOSSES = 3
+_UNHELD = {"worker": None, "lease_expires_at": None, "seconds_left": None, "waits_for": ""}
 
 status_changed = Signal()
 """Sent with `job`, inside the transaction that changed it."""
@@ -32,6 +36,11 @@ def change(job: Job, **fields: Any) -> None:
     job.refresh_from_db(fields=list(fields))
     if "status" in fields:
         status_changed.send(Job, job=job)
+        if job.status != Status.RUNNING and job.claims.all().delete()[0]:
+            for waiting in (
+                Job.objects.filter(status=Status.QUEUED).exclude(waits_for="").order_by("created_at")
+            ):
+                send(waiting)
     if job.run_id:
         announce(job.run_id, "status" if "status" in fields else "progress")
 
@@ -49,19 +58,38 @@ def end(job: Job, status: Status, error: str = "") -> None:
 
 
 def requeue(job: Job, reason: str, **fields: Any) -> None:
-    if is_cancelled(job):
+    """Unless someone asked for it to stop in the meantime."""
+    controls = controls_of(job)
+    if Control.Kind.CANCEL in controls:
         end(job, Status.CANCELLED)
-        return
-    log(job, reason)
-    fields |= {"worker": None, "lease_expires_at": None, "seconds_left": None, "sent_at": Now(), "resends": 0}
-    change(job, status=Status.QUEUED, **fields)
-    send(job)
+    elif Control.Kind.PAUSE in controls:
+        set_aside(job)
+    else:
+        log(job, reason)
+        change(job, status=Status.QUEUED, sent_at=Now(), resends=0, **_UNHELD, **fields)
+        send(job)
+
+
+def retry(job: Job, reason: str, cause: str) -> None:
+    """After something killed an attempt. If that keeps happening at the same place, it is the job's fault."""
+    if job.losses + 1 < MAX_LOSSES:
+        requeue(job, f"{reason}, so the job is queued again.", losses=job.losses + 1)
+    else:
+        end(job, Status.FAILED, f"{MAX_LOSSES} attempts in a row got no further. {cause}")
+
+
+def note_progress(job: Job, done: float) -> None:
+    Job.objects.filter(id=job.id, furthest__lt=done).update(furthest=done, losses=0)
+
+
+def set_aside(job: Job) -> None:
+    change(job, status=Status.PAUSED, **_UNHELD)
 
 
 @transaction.atomic
 def cancel(job: Job, user: User) -> None:
     job = locked(job)
-    if job.status in ENDED or is_cancelled(job):
+    if job.status in ENDED or Control.Kind.CANCEL in controls_of(job):
         return
     Control.objects.create(job=job, kind=Control.Kind.CANCEL, author=user)
     log(job, f"Cancelled by {user.username}.")
@@ -71,8 +99,35 @@ def cancel(job: Job, user: User) -> None:
         end(job, Status.CANCELLED)
 
 
-def is_cancelled(job: Job) -> bool:
-    return job.controls.filter(kind=Control.Kind.CANCEL).exists()
+@transaction.atomic
+def pause(job: Job, user: User) -> None:
+    job = locked(job)
+    if job.status in ENDED:
+        raise Refusal(f"It cannot be paused, since it is {job.status}.")
+    if controls_of(job):
+        return
+    Control.objects.create(job=job, kind=Control.Kind.PAUSE, author=user)
+    log(job, f"{user.username} asked for a pause.")
+    if job.status == Status.QUEUED:
+        set_aside(job)
+    elif job.run_id:
+        announce(job.run_id, "status")
+
+
+@transaction.atomic
+def resume(job: Job, user: User) -> None:
+    job = locked(job)
+    if job.status == Status.FINISHED:
+        raise Refusal("It has finished. To train further, fork its last checkpoint.")
+    if job.status == Status.RUNNING and controls_of(job):
+        raise Refusal("It is still stopping. Resume it once it has stopped.")
+    if job.status in RESUMABLE:
+        job.controls.all().delete()
+        requeue(job, f"Resumed by {user.username}.", error="", ended_at=None, losses=0)
+
+
+def controls_of(job: Job) -> set[str]:
+    return set(job.controls.values_list("kind", flat=True))
 
 
 def forget_local_workers() -> None:

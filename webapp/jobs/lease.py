@@ -10,8 +10,8 @@ from uuid import UUID
 from django.db import transaction
 from django.db.models.functions import Coalesce, Now
 
-from webapp.jobs import actions
-from webapp.jobs.models import Job, Status, Worker
+from webapp.jobs import actions, claims
+from webapp.jobs.models import Control, Job, Status, Worker
 
 DURATION = timedelta(seconds=30)
 _CHECK_SECONDS = 0.5
@@ -36,6 +36,7 @@ class Lease:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.attempt = job.attempt
+        self.pause_wanted = False
         self._checked = 0.0
 
     @classmethod
@@ -43,6 +44,10 @@ class Lease:
     def claim(cls, job_id: UUID, worker: Worker) -> "Lease | None":
         job = Job.objects.select_for_update(no_key=True).filter(id=job_id, status=Status.QUEUED).first()
         if job is None:
+            return None
+        if missing := claims.take(job, worker):
+            # Its message did arrive, so this does not count towards giving up on it.
+            actions.change(job, waits_for=missing, sent_at=Now(), resends=0)
             return None
         actions.change(
             job,
@@ -52,6 +57,7 @@ class Lease:
             lease_expires_at=Now() + DURATION,
             started_at=Coalesce("started_at", Now()),
             activity="Starting",
+            waits_for="",
         )
         return cls(job)
 
@@ -71,5 +77,7 @@ class Lease:
         if time.monotonic() - self._checked > _CHECK_SECONDS:
             self._checked = time.monotonic()
             with self.held() as job:
-                if actions.is_cancelled(job):
-                    raise Cancelled
+                controls = actions.controls_of(job)
+            if Control.Kind.CANCEL in controls:
+                raise Cancelled
+            self.pause_wanted = Control.Kind.PAUSE in controls

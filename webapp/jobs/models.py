@@ -5,10 +5,10 @@ from django.db import models
 from django.db.models.functions import Now
 
 from webapp.accounts.models import Project, User
+from webapp.gpus import APPLE_GPU
 
 WORKER_SILENCE = timedelta(seconds=20)
 """A worker that has been silent this long counts as gone."""
-APPLE_GPU = "Apple silicon"
 
 
 class Status(models.TextChoices):
@@ -21,6 +21,7 @@ class Status(models.TextChoices):
 
 
 ENDED = (Status.FINISHED, Status.FAILED, Status.CANCELLED)
+RESUMABLE = (Status.PAUSED, Status.FAILED, Status.CANCELLED)
 
 
 class WorkerQuerySet(models.QuerySet["Worker"]):
@@ -41,7 +42,7 @@ class Worker(models.Model):
     host = models.CharField(max_length=255)
     pid = models.IntegerField()
     queues = models.JSONField(default=list)
-    gpus = models.JSONField(default=list, help_text="Their names.")
+    gpus = models.JSONField(default=dict, help_text="Their names, by UUID. Workers on one host share them.")
     started_at = models.DateTimeField(db_default=Now())
     seen_at = models.DateTimeField(db_default=Now())
 
@@ -49,7 +50,7 @@ class Worker(models.Model):
 
     @property
     def devices(self) -> set[str]:
-        return {"cpu", *("mps" if name == APPLE_GPU else "cuda" for name in self.gpus)}
+        return {"cpu", *("mps" if name == APPLE_GPU else "cuda" for name in self.gpus.values())}
 
 
 class Job(models.Model):
@@ -64,10 +65,18 @@ class Job(models.Model):
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED, db_index=True)
     error = models.TextField(blank=True)
 
+    needs_device = models.CharField(
+        max_length=8, default="cpu", help_text="With auto, GPUs if there are any."
+    )
+    needs_gpus = models.IntegerField(default=0)
+    needs_servers = models.JSONField(default=list, help_text="Their names.")
+    waits_for = models.TextField(blank=True, help_text="What a free worker could not get for it.")
+
     worker = models.ForeignKey(Worker, models.SET_NULL, null=True, related_name="jobs")
     attempt = models.IntegerField(default=0, help_text="Rises with each claim. Only the latest may write.")
     lease_expires_at = models.DateTimeField(null=True)
-    losses = models.IntegerField(default=0, help_text="Leases that ran out with no progress in between.")
+    losses = models.IntegerField(default=0, help_text="Attempts killed in a row that got no further.")
+    furthest = models.FloatField(default=0, help_text="The most that any attempt has done.")
     sent_at = models.DateTimeField(db_default=Now())
     resends = models.IntegerField(default=0, help_text="Messages that an idle worker did not take.")
 
@@ -87,11 +96,27 @@ class Job(models.Model):
         )
 
 
+class Claim(models.Model):
+    """A running job's sole use of a GPU or a server. The key keeps any other job from taking it."""
+
+    class Kind(models.TextChoices):
+        GPU = "gpu"
+        SERVER = "server"
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="claims")
+    kind = models.CharField(max_length=16, choices=Kind)
+    name = models.CharField(max_length=300)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["kind", "name"], name="claimed_once")]
+
+
 class Control(models.Model):
     """An instruction for a running job. It is a row because the Postgres broker cannot revoke."""
 
     class Kind(models.TextChoices):
         CANCEL = "cancel"
+        PAUSE = "pause"
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="controls")
     kind = models.CharField(max_length=16, choices=Kind)

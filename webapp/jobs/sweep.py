@@ -9,7 +9,6 @@ from webapp.celery import USES_POSTGRES
 from webapp.jobs import actions
 from webapp.jobs.models import Job, Status, Worker
 
-MAX_LOSSES = 3
 MAX_RESENDS = 10
 UNCLAIMED = timedelta(seconds=15)
 
@@ -31,21 +30,15 @@ def prune_broker() -> None:
 def _recover_expired() -> None:
     jobs = Job.objects.select_for_update(no_key=True, skip_locked=True)
     for job in jobs.filter(status=Status.RUNNING, lease_expires_at__lt=Now()):
-        if job.losses + 1 < MAX_LOSSES:
-            actions.requeue(
-                job, "The worker stopped answering, so the job is queued again.", losses=job.losses + 1
-            )
-        else:
-            actions.end(
-                job, Status.FAILED, f"Its worker was lost {MAX_LOSSES} times in a row; see the worker's log."
-            )
+        actions.retry(job, "The worker stopped answering", "Each lost its worker; see the worker's log.")
 
 
 @transaction.atomic
 def _resend_unclaimed() -> None:
-    """Only a queue's oldest job, and only beside an idle worker: waiting behind a long run is no fault."""
+    """Only the oldest of those that wait for the same thing, and only beside an idle worker: waiting behind
+    a long run is no fault."""
     waiting = Job.objects.filter(status=Status.QUEUED)
-    oldest = waiting.order_by("queue", "created_at").distinct("queue").values("id")
+    oldest = waiting.order_by("queue", "waits_for", "created_at").distinct("queue", "waits_for").values("id")
     overdue = waiting.filter(id__in=oldest, sent_at__lt=Now() - UNCLAIMED)
     for job in overdue.select_for_update(no_key=True, skip_locked=True):
         if not Worker.objects.serving(job.queue).idle().exists():

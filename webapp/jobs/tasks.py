@@ -2,12 +2,16 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
+from functools import partial
 from uuid import UUID
 
 from django.db import InterfaceError, OperationalError
 from django.utils.module_loading import import_string
+from psycopg.errors import DiskFull
 
 from rollouts.errors import Refusal
+from trainer.failures import DISK_FULL, is_disk_full
 from webapp.celery import app
 from webapp.jobs import actions, heartbeat
 from webapp.jobs.lease import Cancelled, Lease, LeaseLost, WorkerStopping, stopping
@@ -23,6 +27,14 @@ class JobFailed(Exception):
     """The work cannot go on, for the reason that users are shown."""
 
 
+class JobKilled(JobFailed):
+    """Something outside ended its process, so another attempt may go well."""
+
+
+class JobPaused(Exception):
+    """It has saved its state, as it was asked to."""
+
+
 @app.task(name="jobs.work")
 def work(job_id: str) -> None:
     # A worker that is shutting down may still be handed the message that it has just sent.
@@ -30,26 +42,35 @@ def work(job_id: str) -> None:
     if lease is None:
         return
     with contextlib.suppress(LeaseLost):
-        status, error = _attempt(lease)
+        conclude = _attempt(lease)
         with lease.held() as job:
-            if status == Status.QUEUED:
-                actions.requeue(job, error)
-            else:
-                actions.end(job, status, error)
+            job.refresh_from_db()
+            conclude(job)
 
 
-def _attempt(lease: Lease) -> tuple[Status, str]:
+def _attempt(lease: Lease) -> Callable[[Job], None]:
+    """Does the work, and returns what is to become of the job."""
     try:
         import_string(HANDLERS[lease.job.kind])(lease)
-    except (LeaseLost, OperationalError, InterfaceError):
-        raise  # with the database away, the lease runs out and the sweep sends the job again
     except Cancelled:
-        return Status.CANCELLED, ""
+        return partial(actions.end, status=Status.CANCELLED)
+    except JobPaused:
+        return actions.set_aside
     except WorkerStopping:
-        return Status.QUEUED, "The worker was stopped. The job goes on when one is back."
-    except (JobFailed, Refusal) as failure:
-        return Status.FAILED, str(failure)
+        return partial(actions.requeue, reason="The worker was stopped. The job goes on when one is back.")
+    except JobKilled as failure:
+        return partial(actions.retry, reason="Its process was killed", cause=str(failure))
     except Exception as error:
-        logger.exception("job %s failed", lease.job.id)
-        return Status.FAILED, f"The worker failed with {type(error).__name__}: {error}"
-    return Status.FINISHED, ""
+        return partial(actions.end, status=Status.FAILED, error=_cause(error, lease.job))
+    return partial(actions.end, status=Status.FINISHED)
+
+
+def _cause(error: Exception, job: Job) -> str:
+    if isinstance(error, JobFailed | Refusal):
+        return str(error)
+    if isinstance(error.__cause__, DiskFull) or is_disk_full(error):
+        return DISK_FULL
+    if isinstance(error, LeaseLost | OperationalError | InterfaceError):
+        raise error  # with the database away, the lease runs out and the sweep sends the job again
+    logger.error("job %s failed", job.id, exc_info=error)
+    return f"The worker failed with {type(error).__name__}: {error}"

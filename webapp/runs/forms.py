@@ -3,21 +3,27 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from django import forms
 from django.core.files.uploadedfile import UploadedFile
 from django.http import QueryDict
-from pydantic.fields import FieldInfo
 
 from rollouts import registry
 from rollouts.errors import FieldRefusal
-from rollouts.settings import DATASET, Settings
+from rollouts.settings import Settings
 from trainer import presets
 from trainer.config import RunConfig
+from webapp.runs.configs import flatten
+from webapp.runs.fields import TablesField, field_for
 
 UPLOAD_SUFFIX = ":upload"
 _NOT_SETTINGS = {"csrfmiddlewaretoken", "name", "experiment", "environment.name"}
+_SELDOM_USED = {"warm_up", "curriculum", "thinking", "vllm", "parallel", "mix"}
+_MIX_HELP = (
+    "Further environments, as TOML: a table for each, with a weight against 1 for the run's own. Such as "
+    '[sums], then weight = 0.5, environment.name = "math" and rewards.math_answer = {}, a line each.'
+)
 
 
 @dataclass
@@ -27,17 +33,29 @@ class Section:
     switch: forms.BoundField | None = None
     fields: list[forms.BoundField] = field(default_factory=list)
 
+    @property
+    def folded(self) -> bool:
+        """Never over an error, or a value that is not the default."""
+        in_use = (
+            one.errors or _text(one, one.value()) != _text(one, one.field.initial) for one in self.fields
+        )
+        return self.title in _SELDOM_USED and not any(in_use)
+
+
+def _text(bound: forms.BoundField, value: Any) -> str:
+    return str(bound.field.prepare_value(value))
+
 
 class LaunchForm(forms.Form):
-    """Fields are named by their dotted path in the config. They convert types, and `RunConfig` checks."""
+    """Fields are named by their dotted path in the config."""
 
-    name = forms.CharField(required=False, help_text="Left empty, it is the preset's name and a number.")
+    name = forms.CharField(required=False, help_text="Left empty, one is made up.")
     experiment = forms.CharField(required=False, help_text="Runs with the same one are listed together.")
 
     def __init__(self, config: RunConfig, datasets: list[str], data: QueryDict | None = None) -> None:
-        super().__init__(
-            data, initial=dict(flatten(config.model_dump())), auto_id="%s", use_required_attribute=False
-        )
+        values = config.model_dump()
+        initial = {"mix": values.pop("mix"), **dict(flatten(values))}
+        super().__init__(data, initial=initial, auto_id="%s", use_required_attribute=False)
         self._environment = config.environment.name
         self._datasets = datasets
         self.run = Section("Run", fields=[self["name"], self["experiment"], *self._add("", RunConfig)])
@@ -48,6 +66,10 @@ class LaunchForm(forms.Form):
             for name, value in config
             if isinstance(value, Settings) and name != "environment"
         ]
+        self.fields["mix"] = TablesField(
+            required=False, initial={}, label="environments", help_text=_MIX_HELP
+        )
+        self.sections.append(Section("mix", fields=[self["mix"]]))
 
     def clean(self) -> None:
         for key in sorted(self.data.keys() - self.fields.keys() - _NOT_SETTINGS):
@@ -67,7 +89,9 @@ class LaunchForm(forms.Form):
 
     def refuse(self, refusal: FieldRefusal) -> None:
         for key, message in refusal.problems.items():
-            if key not in self.fields:
+            if key.startswith("mix."):
+                self.add_error("mix", f"{key.removeprefix('mix.')}: {message}")
+            elif key not in self.fields:
                 self.add_error(None, f"{key}: {message}")
             elif not self.has_error(key):
                 self.add_error(key, message)
@@ -84,7 +108,7 @@ class LaunchForm(forms.Form):
     def _add(self, prefix: str, settings: type[Settings]) -> list[forms.BoundField]:
         added = []
         for name, info in settings.model_fields.items():
-            if prefix + name in _NOT_SETTINGS or (made := self._field(info)) is None:
+            if prefix + name in _NOT_SETTINGS or (made := field_for(info, self._datasets)) is None:
                 continue
             made.label, made.help_text = name.replace("_", " "), info.description or ""
             made.initial = None if info.is_required() else info.default
@@ -94,42 +118,9 @@ class LaunchForm(forms.Form):
             added.append(self[prefix + name])
         return added
 
-    def _field(self, info: FieldInfo) -> forms.Field | None:
-        if DATASET in info.metadata:
-            return DatasetField(self._datasets, optional=info.default == "")
-        if get_origin(info.annotation) is Literal:
-            return forms.ChoiceField(choices=[(choice, choice) for choice in get_args(info.annotation)])
-        if info.annotation is bool or info.annotation is str:
-            return (
-                forms.BooleanField(required=False)
-                if info.annotation is bool
-                else forms.CharField(required=False)
-            )
-        if info.annotation is int or info.annotation is float:
-            return forms.IntegerField() if info.annotation is int else forms.FloatField()
-        return None
-
-
-class DatasetField(forms.ChoiceField):
-    """The template puts a file input beside it."""
-
-    is_dataset = True
-
-    def __init__(self, names: list[str], optional: bool) -> None:
-        choices = [("", "(none)")] * optional + [(name, name) for name in names]
-        super().__init__(choices=choices, required=not optional)
-
 
 def uploads_of(files: Mapping[str, Any]) -> Iterator[tuple[str, "UploadedFile[bytes]"]]:
     """Each uploaded file, with the name of the dataset field that it is for."""
     return (
         (key.removesuffix(UPLOAD_SUFFIX), file) for key, file in files.items() if key.endswith(UPLOAD_SUFFIX)
     )
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

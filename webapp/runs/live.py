@@ -7,7 +7,8 @@ from uuid import UUID
 
 from webapp.accounts.access import find
 from webapp.accounts.models import User
-from webapp.jobs.models import LogLine, Status
+from webapp.jobs.actions import controls_of
+from webapp.jobs.models import Control, LogLine, Status
 from webapp.live.pages import Changes, Region
 from webapp.review.models import Annotation
 from webapp.runs.charts import run_charts
@@ -22,6 +23,12 @@ NEWEST_GROUPS = 8
 LOG_LINES = 200
 NEWEST_FLAGS = 8
 _HELD_OUT = ("success", "retrieval_hit", "reward", "tool_calls")
+
+
+def controls(run: Run) -> Context:
+    stopping = run.status == Status.RUNNING and run.job is not None and controls_of(run.job)
+    newest = run.checkpoints.order_by("step").values_list("step", flat=True).last()
+    return {"pausing": stopping == {Control.Kind.PAUSE}, "newest_checkpoint": newest}
 
 
 def progress(run: Run) -> Context:
@@ -76,7 +83,7 @@ class Part:
 
 _CURVES = {"step", "evaluation", "checkpoint", "status"}
 _HEADER = (
-    Part("controls", {"status"}),
+    Part("controls", {"status", "checkpoint"}, controls),
     Part("progress", {"status", "progress", "step"}, progress),
 )
 TABS = {

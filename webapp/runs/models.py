@@ -6,7 +6,7 @@ from django.db import models
 from django.urls import reverse
 
 from webapp.accounts.models import Project, User
-from webapp.jobs.models import ENDED, Job, Status
+from webapp.jobs.models import ENDED, RESUMABLE, Job, Status
 
 
 class Experiment(models.Model):
@@ -35,7 +35,10 @@ class Run(models.Model):
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED)
     config = models.JSONField(default=dict, help_text="A RunConfig, with every default written out.")
     system = models.JSONField(default=dict, help_text="Device, dtype and library versions.")
-    forked_from = models.ForeignKey("Checkpoint", models.SET_NULL, null=True, related_name="forks")
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="forks")
+    fork_step = models.IntegerField(
+        null=True, help_text="Of the parent's checkpoint. It outlasts the parent."
+    )
     step = models.IntegerField(default=0, help_text="Steps completed.")
     episode_count = models.BigIntegerField(default=0, help_text="Not counting superseded ones.")
     last_event = models.BigIntegerField(default=0)
@@ -48,6 +51,10 @@ class Run(models.Model):
     @property
     def ended(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def resumable(self) -> bool:
+        return self.status in RESUMABLE and self.job is not None
 
     @cached_property
     def job(self) -> Job | None:

@@ -28,6 +28,8 @@ def record_step(
         changes = {f"reward version {reward_version}": before.reward_version != reward_version}
         changes["resumed"] = before.attempt != attempt
         step.change = ", ".join(text for text, happened in changes.items() if happened)
+    elif run.fork_step == number - 1:
+        step.change = "forked"
     Step.objects.bulk_create([step], ignore_conflicts=True)
     close_spans(run, number)
     Run.objects.filter(id=run.id).update(step=Greatest("step", number))
@@ -64,5 +66,5 @@ def rewind(run: Run, kept: int | None) -> None:
     run.evaluations.filter(step__gte=first_repeated).delete()
     run.checkpoints.filter(step__gte=first_repeated).delete()
     supersede(run, first_repeated)
-    Run.objects.filter(id=run.id).update(step=kept or 0)
-    announce(run.id, "step", kept or 0)
+    Run.objects.filter(id=run.id).update(step=(step := kept or run.fork_step or 0))
+    announce(run.id, "step", step)

@@ -1,61 +1,79 @@
 """The job that trains a run: it resolves names, starts the trainer process, and stores what that reports."""
 
 import contextlib
+from pathlib import Path
 
+from rollouts.errors import blame
 from trainer import events
 from trainer.config import RunConfig
 from trainer.process import TrainerProcess
 from webapp.datasets.actions import local_copy
+from webapp.gpus import local_gpus
 from webapp.home import local_models, run_folder
 from webapp.jobs import actions as jobs
-from webapp.jobs.lease import Lease
+from webapp.jobs.claims import gpus_of
+from webapp.jobs.lease import DURATION, Lease
 from webapp.jobs.models import Job
-from webapp.jobs.tasks import JobFailed
-from webapp.runs import recording
-from webapp.runs.models import Checkpoint, Run
+from webapp.jobs.tasks import JobFailed, JobKilled, JobPaused
+from webapp.runs import checkpoints, recording
+from webapp.runs.models import Run
+from webapp.servers import actions as servers
 from webapp.transcripts.ingest import ingest
+
+_SILENCE_SECONDS = DURATION.total_seconds() - 5
+"""A trainer whose worker hangs is dead before its lease runs out, so a run never has two."""
 
 
 def train(lease: Lease) -> None:
     run = lease.job.run
     assert run is not None
-    checkpoint = _resume(run, lease) if lease.attempt > 1 else None
-    with contextlib.closing(TrainerProcess(_assignment(run, lease.attempt, checkpoint))) as process:
+    assignment = _assignment(run, lease.job, _resume(run, lease) if lease.attempt > 1 else None)
+    with contextlib.closing(TrainerProcess(assignment)) as process:
         for event in process.events():
             lease.keep()
+            process.keep_alive(pause=lease.pause_wanted)
             if event is not None:
                 with lease.held() as job:
-                    _store(event, run, job)
+                    _store(event, run, job, assignment.config)
     if isinstance(event, events.Failed):
-        raise JobFailed(event.cause)
+        raise JobKilled(event.cause) if event.killed else JobFailed(event.cause)
+    if isinstance(event, events.Paused):
+        raise JobPaused
 
 
-def _resume(run: Run, lease: Lease) -> Checkpoint | None:
-    newest_first = run.checkpoints.order_by("-step")
-    checkpoint = next((one for one in newest_first if (run_folder(run.id) / one.path).is_dir()), None)
+def _resume(run: Run, lease: Lease) -> Path | None:
+    checkpoint = checkpoints.newest_whole(run)
     with lease.held() as job:
         recording.rewind(run, checkpoint.step if checkpoint else None)
         start = (
-            f"the checkpoint of step {checkpoint.step}" if checkpoint else "the start, having no checkpoint"
+            f"the checkpoint of step {checkpoint.step}" if checkpoint else "its start, having no checkpoint"
         )
         jobs.log(job, f"Attempt {lease.attempt} goes on from {start}.")
-    return checkpoint
+    checkpoints.delete_leftovers(run)
+    return checkpoints.folder_of(checkpoint) if checkpoint else None
 
 
-def _assignment(run: Run, attempt: int, checkpoint: Checkpoint | None) -> events.Assignment:
+def _assignment(run: Run, job: Job, checkpoint: Path | None) -> events.Assignment:
     config = RunConfig.parse(run.config)
-    uploads = run.project.datasets.filter(name__in=config.environment.datasets().values())
+    uploads = run.project.datasets.filter(name__in=config.dataset_names())
+    forked = checkpoint is None and run.fork_step is not None
+    with blame("vllm.server"):
+        server = servers.resolve(config.vllm.server)
     return events.Assignment(
         config=config,
         # An attempt that lost its lease without noticing cannot overwrite a later one's files.
-        output=run_folder(run.id) / f"attempt-{attempt}",
+        output=run_folder(run.id) / f"attempt-{job.attempt}",
         model_folder=local_models().get(config.model.name),
         dataset_files={dataset.name: local_copy(dataset) for dataset in uploads},
-        resume_from=run_folder(run.id) / checkpoint.path if checkpoint else None,
+        server=server,
+        gpus=gpus_of(job) if local_gpus() else None,
+        resume_from=checkpoints.origin_of(run) if forked else checkpoint,
+        forked=forked,
+        silence_seconds=_SILENCE_SECONDS,
     )
 
 
-def _store(event: events.Event, run: Run, job: Job) -> None:
+def _store(event: events.Event, run: Run, job: Job, config: RunConfig) -> None:
     match event:
         case events.TurnsPlayed() | events.GroupsScored():
             ingest(run, groups=event.groups)
@@ -63,11 +81,12 @@ def _store(event: events.Event, run: Run, job: Job) -> None:
             jobs.change(job, **event.model_dump(exclude={"type"}))
         case events.StepDone():
             recording.record_step(run, event.step, event.seconds, event.metrics, attempt=job.attempt)
+            jobs.note_progress(job, event.step)
         case events.EvalDone():
             recording.record_evaluation(run, event.step, event.seconds, event.episodes, event.metrics)
         case events.CheckpointSaved():
             recording.record_checkpoint(run, event.step, str(event.path.relative_to(run_folder(run.id))))
-            jobs.change(job, losses=0)
+            checkpoints.delete_expired(run, config.checkpoints)
         case events.Started():
             recording.record_system(run, event.system)
     if line := events.log_line(event):

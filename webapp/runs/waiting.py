@@ -10,6 +10,8 @@ def why_queued(job: Job) -> str:
             f"No worker is serving the {job.queue} queue. `turnlens up` starts one if Turnlens is installed "
             "with its train extra."
         )
+    if job.waits_for:
+        return f"It is waiting for {job.waits_for}."
     if workers.idle().exists():
         return "A worker is free, and should take it in a moment."
     ahead = Job.objects.filter(queue=job.queue, status=Status.QUEUED, created_at__lt=job.created_at).count()

@@ -16,6 +16,7 @@ from django.db import connections
 
 from rollouts.errors import Refusal
 from trainer.process import missing_training_libraries
+from webapp.gpus import local_gpus
 from webapp.stack import say
 from webapp.stack.child import Child
 from webapp.stack.database import make_home, open_database
@@ -113,6 +114,9 @@ def _children(logs: Path, queues: list[str], listener: socket.socket) -> Iterato
     try:
         children.append(Child("web server", ["web", str(listener.fileno())], logs, (listener.fileno(),)))
         children.extend(Child(f"{queue} worker", ["worker", queue], logs) for queue in queues)
+        # A worker trains one run at a time, and there can be a run on each GPU.
+        more = range(2, len(local_gpus()) + 1) if "gpu" in queues else ()
+        children.extend(Child(f"gpu worker {number}", ["worker", "gpu"], logs) for number in more)
         yield children
     finally:
         for child in children:

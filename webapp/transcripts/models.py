@@ -103,6 +103,18 @@ class Episode(models.Model):
     def get_absolute_url(self) -> str:
         return reverse("episode", args=[self.uuid])
 
+    def turn_records(self) -> list[records.Turn]:
+        """Sorted here rather than in the query, so that prefetched rows are used."""
+        turns = {
+            one.index: records.Turn.model_validate(one, from_attributes=True) for one in self.turns.all()
+        }
+        for call in sorted(self.tool_calls.all(), key=lambda call: call.position):
+            if call.turn in turns:  # it may have arrived between the two queries
+                turns[call.turn].tool_calls.append(
+                    records.ToolCall.model_validate(call, from_attributes=True)
+                )
+        return [turns[index] for index in sorted(turns)]
+
 
 class Turn(models.Model):
     episode = models.ForeignKey(Episode, models.CASCADE, related_name="turns", db_index=False)

@@ -50,13 +50,14 @@ def token_views(episode: Episode) -> list[TokenView]:
         TokenView(position, *token) for position, token in enumerate(zip(tokens.ids, pieces, strict=True))
     ]
     advantages = dict(episode.advantages.values_list("turn", "value"))
+    starts = {span.turn: span.start for span in reversed(tokens.spans)}
     for span in tokens.spans:
         for view, logprob in zip(views[span.start : span.end], span.logprobs, strict=False):
             views[view.position] = view._replace(
                 turn_number=span.turn + 1,
                 logprob=logprob,
                 advantage=advantages.get(span.turn),
-                starts_turn=view.position == span.start,
+                starts_turn=view.position == starts[span.turn],
                 trained=span.turn in advantages and bool(episode.group and episode.group.trained),
             )
     return views

@@ -24,13 +24,12 @@ def check_replicas(
     for url, tokens in ranks.gather(samples)[0].items():
         own = layout.logprobs([tokens], _TEMPERATURE)[0]
         if (gap := (own - own.new_tensor(tokens.logprobs)).abs().mean().item()) > _TOLERANCE:
-            raise FieldRefusal(
-                {
-                    "vllm.server": f"the logprobs of {url} are {gap:.2f} from the trainer's. It must serve the "
-                    "run's model, with --logprobs-mode processed_logprobs, and be restarted after a run "
-                    "that replaced its full weights"
-                }
+            problem = (
+                f"the logprobs of {url} are {gap:.2f} from the trainer's. It must serve the run's model, "
+                "with --logprobs-mode processed_logprobs, and be restarted after a run that replaced its "
+                "full weights"
             )
+            raise FieldRefusal({"vllm.server": problem})
 
 
 def _sample(replica: Replica, weights: Weights, prompt: list[int], context: int) -> Tokens:

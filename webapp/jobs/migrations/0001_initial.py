@@ -23,7 +23,12 @@ class Migration(migrations.Migration):
                 ("host", models.CharField(max_length=255)),
                 ("pid", models.IntegerField()),
                 ("queues", models.JSONField(default=list)),
-                ("gpus", models.JSONField(default=list, help_text="Their names.")),
+                (
+                    "gpus",
+                    models.JSONField(
+                        default=dict, help_text="Their names, by UUID. Workers on one host share them."
+                    ),
+                ),
                 ("started_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
                 ("seen_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
             ],
@@ -52,6 +57,18 @@ class Migration(migrations.Migration):
                 ),
                 ("error", models.TextField(blank=True)),
                 (
+                    "needs_device",
+                    models.CharField(
+                        default="cpu", help_text="With auto, GPUs if there are any.", max_length=8
+                    ),
+                ),
+                ("needs_gpus", models.IntegerField(default=0)),
+                ("needs_servers", models.JSONField(default=list, help_text="Their names.")),
+                (
+                    "waits_for",
+                    models.TextField(blank=True, help_text="What a free worker could not get for it."),
+                ),
+                (
                     "attempt",
                     models.IntegerField(
                         default=0, help_text="Rises with each claim. Only the latest may write."
@@ -60,10 +77,9 @@ class Migration(migrations.Migration):
                 ("lease_expires_at", models.DateTimeField(null=True)),
                 (
                     "losses",
-                    models.IntegerField(
-                        default=0, help_text="Leases that ran out with no progress in between."
-                    ),
+                    models.IntegerField(default=0, help_text="Attempts killed in a row that got no further."),
                 ),
+                ("furthest", models.FloatField(default=0, help_text="The most that any attempt has done.")),
                 ("sent_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
                 (
                     "resends",
@@ -113,7 +129,7 @@ class Migration(migrations.Migration):
                         auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
                     ),
                 ),
-                ("kind", models.CharField(choices=[("cancel", "Cancel")], max_length=16)),
+                ("kind", models.CharField(choices=[("cancel", "Cancel"), ("pause", "Pause")], max_length=16)),
                 ("created_at", models.DateTimeField(db_default=django.db.models.functions.datetime.Now())),
                 (
                     "author",
@@ -150,5 +166,27 @@ class Migration(migrations.Migration):
                     ),
                 ),
             ],
+        ),
+        migrations.CreateModel(
+            name="Claim",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("kind", models.CharField(choices=[("gpu", "Gpu"), ("server", "Server")], max_length=16)),
+                ("name", models.CharField(max_length=300)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="claims", to="jobs.job"
+                    ),
+                ),
+            ],
+            options={
+                "constraints": [models.UniqueConstraint(fields=("kind", "name"), name="claimed_once")],
+            },
         ),
     ]

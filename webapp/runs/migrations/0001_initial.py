@@ -117,12 +117,18 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
-                    "forked_from",
+                    "parent",
                     models.ForeignKey(
                         null=True,
                         on_delete=django.db.models.deletion.SET_NULL,
                         related_name="forks",
-                        to="runs.checkpoint",
+                        to="runs.run",
+                    ),
+                ),
+                (
+                    "fork_step",
+                    models.IntegerField(
+                        help_text="Of the parent's checkpoint. It outlasts the parent.", null=True
                     ),
                 ),
                 (

@@ -12,7 +12,7 @@ from rollouts.errors import Refusal
 from rollouts.paired import compare_paired
 from webapp.accounts.access import UserRequest, visible
 from webapp.runs.charts import comparison_charts
-from webapp.runs.forms import flatten
+from webapp.runs.configs import differences
 from webapp.runs.models import Run
 from webapp.runs.views.home import run_ids
 from webapp.transcripts.models import Episode, Split
@@ -34,16 +34,14 @@ def compare(request: UserRequest) -> HttpResponse:
     if len(found) < len(ids):
         raise Http404
     runs = [found[run_id] for run_id in ids]
-    context = {"runs": runs, "charts": comparison_charts(runs), "differences": _config_differences(runs)}
+    context = {
+        "runs": runs,
+        "charts": comparison_charts(runs),
+        "differences": differences([run.config for run in runs]),
+    }
     if len(runs) == 2:
         context |= _head_to_head(runs, request.GET.get("page"))
     return render(request, "runs/compare.html", context)
-
-
-def _config_differences(runs: Sequence[Run]) -> list[tuple[str, list[Any]]]:
-    configs = [dict(flatten(run.config)) for run in runs]
-    rows = ((key, [config.get(key) for config in configs]) for key in sorted(set().union(*configs)))
-    return [(key, values) for key, values in rows if any(value != values[0] for value in values)]
 
 
 def _last_evaluation(run: Run) -> tuple[int | None, Results]:

@@ -1,23 +1,25 @@
+from collections.abc import Callable
 from uuid import UUID
 
-import tomli_w
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_GET, require_POST
 from django_htmx.http import HttpResponseClientRefresh
 
 from webapp.accounts.access import UserRequest, find
-from webapp.accounts.models import Role
+from webapp.accounts.models import Role, User
 from webapp.home import run_folder
 from webapp.middleware import is_htmx
 from webapp.runs import actions
+from webapp.runs.configs import as_toml
+from webapp.runs.lineage import family
 from webapp.runs.live import page_context
 from webapp.runs.models import Run
 from webapp.transcripts.markup import verbatim
 
 
 def find_run(request: UserRequest, run_id: UUID, role: Role = Role.VIEWER) -> Run:
-    return find(Run.objects.select_related("project", "experiment"), request.user, role, id=run_id)
+    return find(Run.objects.select_related("project", "experiment", "parent"), request.user, role, id=run_id)
 
 
 @require_GET
@@ -33,14 +35,18 @@ def charts(request: UserRequest, run_id: UUID) -> HttpResponse:
 @require_GET
 def details(request: UserRequest, run_id: UUID) -> HttpResponse:
     run = find_run(request, run_id)
-    extra = {"config": verbatim(tomli_w.dumps(run.config), "toml"), "folder": run_folder(run.id)}
+    extra = {
+        "config": verbatim(as_toml(run.config), "toml"),
+        "folder": run_folder(run.id),
+        "family": family(run),
+    }
     return render(request, "runs/details.html", page_context(run, "details") | extra)
 
 
 @require_POST
-def cancel(request: UserRequest, run_id: UUID) -> HttpResponse:
+def control(request: UserRequest, run_id: UUID, action: Callable[[Run, User], None]) -> HttpResponse:
     run = find_run(request, run_id, Role.LAUNCHER)
-    actions.cancel(run, request.user)
+    action(run, request.user)
     return HttpResponse(status=204) if is_htmx(request) else redirect(run)
 
 

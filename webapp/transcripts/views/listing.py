@@ -14,7 +14,7 @@ from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
 from webapp.runs.live import page_context
 from webapp.runs.views.run import find_run
-from webapp.transcripts import actions
+from webapp.transcripts import actions, demonstrations
 from webapp.transcripts.filters import COUNT_LIMIT, EpisodeFilter
 from webapp.transcripts.models import Episode, SavedFilter
 from webapp.transcripts.search import snippets
@@ -48,17 +48,40 @@ def project_episodes(request: UserRequest, project_id: UUID | None = None) -> Ht
 @require_POST
 def save_filter(request: UserRequest, project_id: UUID) -> HttpResponse:
     project = find_project(request.user, project_id, Role.REVIEWER)
-    form = EpisodeFilter(QueryDict(request.POST.get("query", "")))
-    if not form.is_valid():
-        raise Refusal("This filter has an error, so it was not saved.")
-    actions.save_filter(project, request.POST.get("name", ""), form.query)
+    actions.save_filter(project, request.POST.get("name", ""), _posted_filter(request).query)
     return HttpResponseClientRefresh()
+
+
+@require_POST
+def save_demonstrations(request: UserRequest, project_id: UUID) -> HttpResponse:
+    """The ticked episodes, or else all that the filter matches."""
+    project = find_project(request.user, project_id, Role.LAUNCHER)
+    try:
+        ticked, runs = ([UUID(text) for text in request.POST.getlist(key)] for key in ("episode", "run"))
+    except ValueError as error:
+        raise Refusal("An id in this request is damaged.") from error
+    scope = project.episodes.filter(run__in=runs) if runs else project.episodes.all()
+    ids = (
+        list(scope.filter(uuid__in=ticked).values_list("id", flat=True))
+        if ticked
+        else _posted_filter(request).ids(scope, demonstrations.MAX_EPISODES + 1)
+    )
+    dataset = demonstrations.save(project, request.user, ids)
+    context = {"project": project, "dataset": dataset, "left_out": len(ids) - dataset.rows}
+    return render(request, "transcripts/listing.html#saved", context)
 
 
 @require_POST
 def delete_filter(request: UserRequest, filter_id: UUID) -> HttpResponse:
     actions.delete_filter(find(SavedFilter.objects.all(), request.user, Role.REVIEWER, id=filter_id))
     return HttpResponseClientRefresh()
+
+
+def _posted_filter(request: UserRequest) -> EpisodeFilter:
+    form = EpisodeFilter(QueryDict(request.POST.get("query", "")))
+    if not form.is_valid():
+        raise Refusal("This filter has an error, so nothing was saved.")
+    return form
 
 
 def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], within: str) -> dict[str, Any]:

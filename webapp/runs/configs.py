@@ -1,0 +1,34 @@
+"""Stored configs, as people read them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tomli_w
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def differences(configs: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[Any]]]:
+    """Each setting that is not the same in all, with its value in each."""
+    flat = [dict(flatten(config)) for config in configs]
+    rows = ((key, [config.get(key) for config in flat]) for key in sorted(set().union(*flat)))
+    return [(key, values) for key, values in rows if any(value != values[0] for value in values)]
+
+
+def as_toml(config: Mapping[str, Any]) -> str:
+    return tomli_w.dumps(_without_nulls(config))
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has none, and a setting that is left out means the same."""
+    return {
+        key: _without_nulls(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value is not None
+    }
