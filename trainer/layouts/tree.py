@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from transformers import DynamicCache
 
 from rollouts.episode import Tokens
+from trainer.layouts.cache import growing_cache
+from trainer.layouts.head import logprobs_of
 from trainer.tree import ROOT, TokenTree, cut_into_trees
 
-HEAD_CHUNK = 256
-"""Positions whose full-vocabulary logits exist at one time."""
 PREFILL_CHUNK = 512
 """Nodes in one forward pass while sampling; the mask has this many rows."""
 
@@ -43,11 +41,7 @@ class TreeLayout:
         hidden = self.hidden_states(tree, 0, len(tree))
         nodes, targets = torch.tensor(list(choices), device=hidden.device).unbind(1)
         # Plain indexing would add up a shared node's gradients in an order that varies between threads.
-        chunks = zip(hidden.index_select(0, nodes).split(HEAD_CHUNK), targets.split(HEAD_CHUNK), strict=True)
-        # Each chunk's logits are dropped, and computed again in the backward pass.
-        logprobs = torch.cat(
-            [checkpoint(self._pick, *chunk, temperature, use_reentrant=False) for chunk in chunks]
-        )
+        logprobs = logprobs_of(self.head, hidden.index_select(0, nodes), targets, temperature)
         # Episodes get their own copies: clipping depends on the sign of each one's advantage.
         return [logprobs[own] for own in rows]
 
@@ -66,10 +60,6 @@ class TreeLayout:
         ).last_hidden_state
         return hidden[0]
 
-    def _pick(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        logits: Tensor = self.head(hidden).float() / temperature
-        return logits.gather(-1, targets[:, None])[:, 0] - logits.logsumexp(-1)
-
 
 class TreeDecoder:
     """One key-value cache for the whole tree, kept from turn to turn."""
@@ -77,7 +67,7 @@ class TreeDecoder:
     def __init__(self, layout: TreeLayout) -> None:
         self._layout = layout
         self._tree = TokenTree()
-        self._cache = DynamicCache()
+        self._cache = growing_cache()
         self._paths: dict[int, list[int]] = {}
         # Kept for every node, since a sequence may arrive where another has already been.
         self._hidden: list[Tensor] = []
