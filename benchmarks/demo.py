@@ -1,45 +1,20 @@
 """Trains the two demo presets on three seeds with `turnlens train`, and checks what they learn."""
 
 import argparse
-import json
-import subprocess
 import sys
-import tempfile
-import time
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from benchmarks.report import Report
+from benchmarks.runs import train
 
 SEEDS = (0, 1, 2)
 WINDOW = 3
 """Training steps averaged at each end of a run."""
 
 
-@dataclass(frozen=True)
-class Result:
-    events: list[dict[str, Any]]
-    seconds: float
-
-    def curve(self, kind: str, metric: str) -> list[float]:
-        return [event["metrics"][metric] for event in self.events if event["type"] == kind]
-
-
-def train(preset: str, seed: int) -> Result:
-    with tempfile.TemporaryDirectory() as output:
-        command = [str(Path(sys.executable).with_name("turnlens")), "train", preset, "--json"]
-        began = time.monotonic()
-        done = subprocess.run([*command, "--set", f"seed={seed}", "--output", output], capture_output=True)
-    if done.returncode:
-        sys.exit(done.stderr.decode())
-    return Result([json.loads(line) for line in done.stdout.splitlines()], time.monotonic() - began)
-
-
 def check_demo(report: Report) -> None:
     for seed in SEEDS:
-        result, name = train("demo", seed), f"demo, seed {seed}:"
+        result, name = train("demo", {"seed": seed}), f"demo, seed {seed}:"
         before, *_, after = result.curve("eval", "success")
         gigabytes = result.events[-1]["peak_memory_mb"] / 1024
         report.figure(f"{name} held-out success before", f"{before:.2f}", "under 0.4", before < 0.4)
@@ -51,7 +26,7 @@ def check_demo(report: Report) -> None:
 def check_hack(report: Report) -> None:
     hacked = 0
     for seed in SEEDS:
-        result, name = train("demo-hack", seed), f"demo-hack, seed {seed}:"
+        result, name = train("demo-hack", {"seed": seed}), f"demo-hack, seed {seed}:"
         before, *_, after = result.curve("eval", "success")
         reward = result.curve("step", "reward")
         first, last = fmean(reward[:WINDOW]), fmean(reward[-WINDOW:])

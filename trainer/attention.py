@@ -1,25 +1,50 @@
-"""Attention on a CPU that does not copy the keys and values for each query head.
+"""Attention for a CPU, where it is a large part of a step under a tree's mask.
 
-Under a mask transformers makes those copies, which CUDA's fast kernels need. Over a whole tree's cache they
-take longer than the attention does.
+torch's kernel computes every masked score, though a node sees little of the tree. And transformers copies
+the keys and values for each query head, which only CUDA's kernels need.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-_NAME = "grouped_sdpa"
+BLOCK = 128
+"""Nodes that attend together. Neighbours in a tree have most of their ancestors in common."""
+_WORTH_GATHERING = 0.6
+_NAME = "blockwise_sdpa"
 _USUAL = AttentionInterface()["sdpa"]
 
 
-def use_grouped_attention(model: Any) -> None:
-    if model.device.type == "cpu" and model.config._attn_implementation == "sdpa":
+class Block(NamedTuple):
+    keys: Tensor | None
+    """The indices of those that any of its nodes sees; None for all."""
+    mask: Tensor
+
+
+def use_blockwise_attention(model: Any) -> None:
+    if (
+        model.device.type == "cpu"
+        and model.config._attn_implementation == "sdpa"
+        and model.is_backend_compatible()
+    ):
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
-        if model.is_backend_compatible():
-            model.set_attn_implementation(_NAME)
+        model.set_attn_implementation(_NAME)
+
+
+def block_options(model: Any, mask: Tensor) -> dict[str, Any]:
+    """Further arguments for the model's forward pass under this additive mask of [1, 1, nodes, keys]."""
+    if model.config._attn_implementation != _NAME:
+        return {}
+    blocks = []
+    for rows in mask.split(BLOCK, dim=2):
+        seen = (rows[0, 0] == 0).any(0).nonzero()[:, 0]
+        few = len(seen) < _WORTH_GATHERING * mask.shape[3]
+        blocks.append(Block(seen, rows[..., seen]) if few else Block(None, rows))
+    return {"blocks": blocks}
 
 
 def _attend(
@@ -28,12 +53,19 @@ def _attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
+    blocks: Sequence[Block] = (),
     **options: Any,
 ) -> Any:
-    unusual = any(options.get(name) is not None for name in ("softcap", "position_bias"))
-    if attention_mask is None or unusual:
+    if attention_mask is None or any(options.get(name) is not None for name in ("softcap", "position_bias")):
         return _USUAL(module, query, key, value, attention_mask, **options)
-    attended = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, attention_mask, scale=options.get("scaling"), enable_gqa=True
-    )
-    return attended.transpose(1, 2).contiguous(), None
+    blocks = blocks or [Block(None, attention_mask)]
+    parts = []
+    for block, rows in zip(blocks, query.split([one.mask.shape[2] for one in blocks], dim=2), strict=True):
+        keys, values = (
+            one if block.keys is None else one.index_select(2, block.keys) for one in (key, value)
+        )
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            rows, keys, values, block.mask, scale=options.get("scaling"), enable_gqa=True
+        )
+        parts.append(attended.transpose(1, 2))
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0].contiguous(), None

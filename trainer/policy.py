@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollouts.errors import FieldRefusal
-from trainer.attention import use_grouped_attention
+from trainer.attention import use_blockwise_attention
 from trainer.config import RunConfig
 from trainer.onednn import use_onednn
 from trainer.settings import ModelSettings
@@ -88,7 +88,7 @@ def load_policy(config: RunConfig, folder: Path, device: torch.device, checkpoin
     # Always in eval mode: dropout would make the trained logprobs differ from the sampled ones.
     trained.to(device).eval()
     use_onednn(model)
-    use_grouped_attention(model)
+    use_blockwise_attention(model)
     if model.dtype != dtype:
         for part in (model.get_decoder(), model.get_output_embeddings()):
             part.forward = partial(_in_dtype, part.forward, device, dtype)

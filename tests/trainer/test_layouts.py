@@ -18,8 +18,9 @@ from tests.support.batches import (
     take_gradient,
     with_adapter,
 )
+from trainer import attention
+from trainer.attention import use_blockwise_attention
 from trainer.draft import Draft
-from trainer.attention import use_grouped_attention
 from trainer.layouts import head
 from trainer.layouts import tree as tree_layout
 from trainer.layouts.choice import choose_layout
@@ -46,10 +47,11 @@ def test_logprobs_equal_the_plain_computation(kind, layout):
 )
 def test_the_gradient_equals_the_plain_one_for_any_micro_batch_size(adapter, layout, budget, monkeypatch):
     monkeypatch.setattr(head, "CHUNK", 5)
+    monkeypatch.setattr(attention, "BLOCK", 4)
     model = with_adapter(build()) if adapter else build()
     expected = plain_gradient(model, batch())
     use_onednn(model)
-    use_grouped_attention(model)
+    use_blockwise_attention(model)
     metrics = backward(layout(model), batch(), {"optimizer.micro_batch_tokens": budget})
     assert expected.norm() > 0.1
     torch.testing.assert_close(take_gradient(model), expected, atol=2e-5, rtol=1e-4)
@@ -96,9 +98,10 @@ def converse(layout, turns=3):
 )
 def test_sampled_logprobs_are_the_models_own_in_the_layout_chosen_for_it(kind, extra, chosen, monkeypatch):
     monkeypatch.setattr(tree_layout, "PREFILL_CHUNK", 3)
+    monkeypatch.setattr(attention, "BLOCK", 2)
     model = build(kind, **extra)
     tuned = build(kind, **extra)
-    use_grouped_attention(tuned)
+    use_blockwise_attention(tuned)
     layout, objection = choose_layout(tuned, 100, torch.float32)
     assert (layout.name, bool(objection)) == (chosen, chosen == "flat")
     for ids, positions, logprobs in converse(layout):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollouts.episode import Tokens
+from trainer.attention import block_options
 from trainer.layouts.cache import growing_cache
 from trainer.layouts.head import logprobs_of
 from trainer.tree import ROOT, TokenTree, cut_into_trees
@@ -50,13 +51,15 @@ class TreeLayout:
         device, dtype = self._model.device, self._model.dtype
         hidden_from = torch.from_numpy(~tree.visibility(start, stop)).to(device)
         mask = torch.zeros(hidden_from.shape, dtype=dtype, device=device)
+        mask = mask.masked_fill_(hidden_from, torch.finfo(dtype).min)[None, None]
         self.tokens_computed += stop - start
         hidden: Tensor = self._body(
             input_ids=torch.tensor([tree.tokens[start:stop]], device=device),
             position_ids=torch.tensor([tree.depths[start:stop]], device=device),
-            attention_mask=mask.masked_fill_(hidden_from, torch.finfo(dtype).min)[None, None],
+            attention_mask=mask,
             cache=cache,
             use_cache=cache is not None,
+            **block_options(self._model, mask),
         ).last_hidden_state
         return hidden[0]
 
