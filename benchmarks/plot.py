@@ -31,8 +31,10 @@ def _panel(title: str, series: Series) -> Iterator[str]:
     yield f'<text y="-10" font-weight="bold">{title}</text>'
     for share in (0, 0.5, 1):
         y = _HEIGHT * (1 - share)
-        yield f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/><text x="-5" y="{y + 4}" text-anchor="end">{top * share:g}</text>'
-    yield f'<text y="{_HEIGHT + 16}">step 1</text><text x="{_WIDTH}" y="{_HEIGHT + 16}" text-anchor="end">{steps}</text>'
+        yield f'<path d="M0 {y}H{_WIDTH}" stroke="#ddd"/>'
+        yield f'<text x="-5" y="{y + 4}" text-anchor="end">{top * share:g}</text>'
+    yield f'<text y="{_HEIGHT + 16}">step 1</text>'
+    yield f'<text x="{_WIDTH}" y="{_HEIGHT + 16}" text-anchor="end">{steps}</text>'
     for colour, seeds in zip(_COLOURS, series.values(), strict=False):
         mean = [fmean(values) for values in zip(*seeds, strict=True)]
         for curve, style in [*((one, 'opacity="0.25"') for one in seeds), (mean, 'stroke-width="2"')]:

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from benchmarks import data
 from tests.support.stack import scratch_home
 from webapp.home import home
 from webapp.stack.database import open_database
@@ -51,8 +52,7 @@ def other_home(tiny_model):
 
 
 @pytest.fixture
-def outside_data(request):
-    folder = request.config.rootpath.parent / "shared" / "data"
-    if not folder.is_dir() and not os.environ.get("CI"):
-        pytest.skip("the outside data sets are not beside this checkout")
-    return folder
+def outside_data():
+    if not data.FOLDER.is_dir() and not os.environ.get("CI"):
+        pytest.skip("the public data sets are missing; see docs/benchmarks.md")
+    return data.FOLDER

@@ -36,7 +36,7 @@ def warm_up(
     if not samples:
         raise FieldRefusal({"warm_up.demonstrations": f"none fits in the context of {context} tokens"})
     too_long = f", leaving out {len(shown) - len(samples)} that are too long" * (len(samples) < len(shown))
-    emit(Log(text=f"Warming up on {len(samples)} demonstrations{too_long}."))
+    emit(Log(text=f"Demonstrations to warm up on: {len(samples)}{too_long}."))
     batches = list(_batches(samples, config))
     for number, batch in enumerate(batches, 1):
         emit(Progress(activity=f"Warming up: update {number} of {len(batches)}", done=0, total=config.steps))

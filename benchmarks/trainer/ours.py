@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.trainer import workloads
+from benchmarks.trainer.workloads import Timings
 from rollouts.episode import Episode, Task
 from rollouts.rewards import Grade, Reward
 from trainer import presets
@@ -21,7 +22,7 @@ class ArbitraryReward(Reward):
         yield Grade(workloads.arbitrary_reward(episode.turns[-1].text))
 
 
-def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) -> tuple[list[float], float]:
+def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) -> Timings:
     workload = workloads.WORKLOADS[name]
     files = {"questions": folder / "questions.json", "held out": folder / "held-out.json"}
     prompts = {
@@ -46,15 +47,17 @@ def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) ->
     return _timed(Assignment(config=config, output=folder, dataset_files=files))
 
 
-def on_demo(name: str, steps: int, folder: Path, options: dict[str, Any]) -> tuple[list[float], float]:
-    config = RunConfig.parse(presets.override(presets.load(name), {"steps": steps} | _ONLY_STEPS | options))
-    return _timed(Assignment(config=config, output=folder))
+def on_demo(shared: str, steps: int, folder: Path, options: dict[str, Any]) -> Timings:
+    """Only the last step, if `shared` has a checkpoint of the one before. Otherwise all, saved there."""
+    config = RunConfig.parse(presets.override(presets.load("demo"), {"steps": steps} | _ONLY_STEPS | options))
+    if checkpoint := next(Path(shared).glob(f"step-{steps - 1:06d}"), None):
+        return _timed(Assignment(config=config, output=folder, resume_from=checkpoint))
+    return _timed(Assignment(config=config, output=Path(shared)))
 
 
-def _timed(assignment: Assignment) -> tuple[list[float], float]:
-    """Each step's seconds, and the tokens generated in all."""
+def _timed(assignment: Assignment) -> Timings:
     events: list[Event] = []
     train(assignment, events.append)
     steps = [event for event in events if isinstance(event, StepDone)]
     episodes = assignment.config.sampling.tasks_per_step * assignment.config.sampling.group_size
-    return [step.seconds for step in steps], sum(step.metrics["sampled_tokens"] * episodes for step in steps)
+    return [step.seconds for step in steps], [step.metrics["sampled_tokens"] * episodes for step in steps]

@@ -26,13 +26,12 @@ class Clock(TrainerCallback):
         self.times.append(time.monotonic())
 
 
-def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) -> tuple[list[float], float]:
-    """Each step's seconds, and the tokens generated in all."""
+def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) -> workloads.Timings:
     workload, clock = workloads.WORKLOADS[name], Clock()
-    lengths: list[int] = []
+    tokens: list[float] = []
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
-        lengths.extend(map(len, completion_ids))
+        tokens.append(sum(map(len, completion_ids)))
         return [workloads.arbitrary_reward(messages[-1]["content"]) for messages in completions]
 
     system = {"role": "system", "content": workload.instructions}
@@ -50,7 +49,7 @@ def on_workload(name: str, steps: int, folder: Path, options: dict[str, Any]) ->
         ),
         callbacks=[clock],
     ).train()
-    return [end - start for start, end in pairwise(clock.times)], sum(lengths)
+    return [end - start for start, end in pairwise(clock.times)], tokens
 
 
 def _config(steps: int, max_new_tokens: int, folder: Path, options: dict[str, Any]) -> Any:

@@ -13,6 +13,9 @@ TASKS_PER_STEP, GROUP_SIZE = 4, 8
 LORA_RANK, LEARNING_RATE = 16, 1e-4
 _PASSAGE_WORDS = 10_000
 
+Timings = tuple[list[float], list[float]]
+"""Each step's seconds, and the tokens that it generated."""
+
 
 @dataclass(frozen=True)
 class Workload:

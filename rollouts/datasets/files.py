@@ -130,6 +130,8 @@ def _records_in(value: Any) -> list[Any] | None:
     """The rows of a JSON document: an array, or the one array of objects under a key such as `data`."""
     if isinstance(value, list):
         return value
+    if any(key.casefold() == "messages" for key in value):
+        return None  # a conversation, in a JSONL file of one line
     arrays = [
         item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
     ]

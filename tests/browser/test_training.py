@@ -40,7 +40,7 @@ def test_launch_watch_read_and_flag(open_browser, stack, tmp_path):
     expect(page.locator(".chart").first).to_contain_text(re.compile(r"training\s*[\d.]+\s*held-out"))
     expect(page.locator("#run-figures")).to_contain_text("retrieval hit")
     page.get_by_role("button", name="Cancel").click()
-    expect(page.locator("#run-controls")).to_have_text("cancelled")
+    expect(page.locator("#run-controls .status")).to_have_text("cancelled")
     assert page.evaluate("window.neverReloaded")
 
     run_url = page.url
@@ -72,5 +72,44 @@ def test_a_diverged_run_shows_its_cause_and_keeps_what_it_played(page):
     page.goto("/launch")
     launch(page, **{"optimizer.learning_rate": 1e30})
     expect(page.locator("#run-progress")).to_contain_text(re.compile("Training diverged: .*NaN"))
-    expect(page.locator("#run-controls")).to_have_text("failed")
+    expect(page.locator("#run-controls .status")).to_have_text("failed")
     expect(page.locator("#run-groups .strip").first).to_be_visible()
+
+
+def test_pause_resume_fork_and_warm_up_on_picked_episodes(page, project):
+    status = page.locator("#run-controls .status")
+    page.goto("/launch")
+    launch(page, name="first", steps=100_000, **{"checkpoints.every": 1000})
+    expect(page.locator("#run-log")).to_contain_text("Step 2: reward")
+    page.get_by_role("button", name="Pause", exact=True).click()
+    expect(status).to_have_text("paused")
+    paused_at = project.runs.get().step
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator("#run-log")).to_contain_text(f"Step {paused_at + 1}: reward")
+    page.get_by_role("button", name="Cancel").click()
+    expect(status).to_have_text("cancelled")
+
+    page.get_by_role("link", name=f"Fork at step {paused_at}").click()
+    page.locator('[name="rewards.tool_call.weight"]').fill("0.75")
+    page.get_by_label("steps", exact=True).fill(str(paused_at + 2))
+    page.get_by_role("button", name="Launch").click()
+    expect(page.locator(".lineage")).to_contain_text(f"Forked at step {paused_at} from first")
+    expect(status).to_have_text("finished")
+    fork = project.runs.get(name="first fork 1")
+    assert list(fork.steps.order_by("number").values_list("number", "change")) == [
+        (paused_at + 1, "forked"),
+        (paused_at + 2, ""),
+    ]
+    page.get_by_role("link", name="Details").click()
+    expect(page.locator("#lineage")).to_contain_text("rewards.tool_call.weight: 0.2 → 0.75")
+
+    page.goto("/episodes?split=train&stop=completed&tool=search&tool_errors=no")
+    page.get_by_label("Pick episode 1", exact=True).check()
+    page.get_by_role("button", name="Save as demonstrations").click()
+    expect(page.locator("#saved")).to_contain_text("Saved 1 episode as demonstrations.jsonl")
+    page.locator("#saved").get_by_role("link").click()
+    page.get_by_text("Warm up", exact=True).click()
+    page.get_by_label("demonstrations", exact=True).select_option("demonstrations.jsonl")
+    launch(page, steps=1)
+    expect(page.locator("#run-log")).to_contain_text("Demonstrations to warm up on: 1")
+    expect(status).to_have_text("finished")

@@ -1,5 +1,7 @@
 """Small records and configs for tests."""
 
+import json
+
 from rollouts.credit import CreditSettings, assign_credit
 from rollouts.episode import Episode, Group, Message, Score, Task, ToolCall, Turn
 from trainer import presets
@@ -19,6 +21,25 @@ TINY = {
 
 def tiny_config(overrides=None):
     return RunConfig.parse(presets.override(presets.override(presets.load("demo"), TINY), overrides or {}))
+
+
+def as_flags(settings):
+    return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def conversation(question, query, result, answer):
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "search", "arguments": json.dumps({"query": query})},
+    }
+    messages = [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": result},
+        {"role": "assistant", "content": f"<answer>{answer}</answer>"},
+    ]
+    return {"messages": messages}
 
 
 def episode(*queries, answer="Lima", success=1.0, pay=0.2, result="Ada was born in Lima.", **fields):

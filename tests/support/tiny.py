@@ -45,12 +45,12 @@ def build_tokenizer(template=CHATML):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
 
-def build_tiny_model(folder):
+def build_tiny_model(folder, **extra):
     tokenizer = build_tokenizer()
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(
-        vocab_size=len(tokenizer), num_hidden_layers=2, bos_token_id=0, eos_token_id=1, **sizes
+        vocab_size=len(tokenizer), num_hidden_layers=2, bos_token_id=0, eos_token_id=1, **sizes, **extra
     )
     model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)

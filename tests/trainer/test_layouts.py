@@ -166,3 +166,15 @@ def test_cut_trees_hold_every_sequence_once_within_the_budget(sequences, budget)
         assert (
             len({tuple(sequences[i][: end + 1]) for i in one for end in range(len(sequences[i]))}) <= budget
         )
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_logits_exist_only_for_a_few_trained_positions_at_a_time(adapter, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK", 5)
+    model, rows, kept = with_adapter(build()) if adapter else build(), [], []
+    model.lm_head.register_forward_hook(lambda layer, inputs, logits: rows.append(len(logits)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.shape) or one, lambda one: one):
+        TreeLayout(model).logprobs([one.tokens for one in batch()], 1.0)
+    choices = {tuple(one.tokens.ids[: end + 1]) for one in batch() for end in one.tokens.sampled_positions}
+    assert (max(rows), sum(rows)) == (5, len(choices))
+    assert (5, VOCABULARY) not in kept

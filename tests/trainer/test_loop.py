@@ -140,3 +140,39 @@ def test_time_left_counts_the_steps_and_evaluations_to_come():
     forecast.eval_seconds.append(100)
     assert forecast.seconds_left(12) == 13 * 2 + 2 * 100
     assert forecast.seconds_left(25, evaluating=0.5) == 50
+
+
+@pytest.mark.parametrize("loss", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
+def test_every_loss_learns_with_several_updates_on_a_batch(run, loss):
+    rewards = {"tool_call": {"pay": "every_call"}, "retrieval": False, "exact_match": False}
+    optimizer = {"learning_rate": 1.5e-3, "minibatches": 2, "epochs": 2}
+    settings = {"steps": 8, "sampling.group_size": 16, "eval.tasks": 100, "eval.every": 100}
+    events = run(settings | {"loss.name": loss, "rewards": rewards, "optimizer": optimizer})
+    before, after = (event.metrics["reward"] for event in events.of("eval"))
+    state = load_file(events.of("checkpoint")[0].path / "optimizer.safetensors")
+    assert after > 1.25 * before
+    assert events.curve("ratio_drift")[0] > 1e-3
+    assert {value.item() for name, value in state.items() if name.endswith("/step")} == {2 * 2 * 2}
+
+
+def test_dapo_replaces_groups_with_no_signal_a_bounded_number_of_times(run):
+    unpaid = {"rewards": {"tool_call.weight": 0, "retrieval.weight": 0, "exact_match.weight": 0}}
+    assert len(run(unpaid | {"steps": 1, "loss.name": "dapo"}).groups(1)) == 2 * (1 + 3)
+    events = run({"steps": 6, "loss.name": "dapo", "loss.resample_rounds": 30, "sampling.group_size": 2})
+    assert [sum(group.trained for group in events.groups(step)) for step in range(1, 7)] == [2] * 6
+    assert max(events.curve("no_signal")) > 0
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_gradient_checkpointing_changes_nothing_but_what_is_kept(run, rank):
+    def kept_and_weights(on):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one: kept.append(one.numel()) or one, lambda one: one
+        ):
+            events = run({"model.lora_rank": rank, "optimizer.gradient_checkpointing": on})
+        return sum(kept), events.weights()
+
+    (few, found), (many, expected) = kept_and_weights(True), kept_and_weights(False)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
+    assert few < many / 4

@@ -30,6 +30,7 @@ def fill(run, user):
         "filter_id": run.project.saved_filters.create(name="mine").id,
         "annotation_id": flag(row, user, "note").id,
         "number": 1,
+        "step": run.checkpoints.create(step=2, path="step-2").step,
         "key": "result.0",
     }
 
@@ -48,6 +49,8 @@ def client_of(user):
 
 def visit(client, path):
     answer = client.get(path)
+    if path.endswith("/fork"):
+        return client.post(path, {"step": 1}, content_type="application/json")
     return client.post(path) if answer.status_code == 405 else answer
 
 
@@ -55,7 +58,7 @@ def visit(client, path):
 def test_an_outsider_finds_nothing_where_a_member_does(fill, user, route, monkeypatch):
     monkeypatch.setattr("trainer.preflight.check_model", lambda *_: None)
     assert visit(client_of(make_member(make_project())), fill(route)).status_code == 404
-    assert visit(client_of(user), fill(route)).status_code in (200, 204, 302, 400)
+    assert visit(client_of(user), fill(route)).status_code in (200, 204, 302, 400, 422)
 
 
 @pytest.mark.parametrize("route", sorted(set(ROUTES) - OPEN_TO_ALL))

@@ -95,3 +95,16 @@ def test_the_trainer_does_not_outlive_a_killed_parent(tmp_path, other_home):
         parent.kill()
     assert children
     eventually(lambda: not any(map(is_alive, children)))
+
+
+def test_a_server_is_registered_without_its_key_ever_being_shown(other_home):
+    def server(*arguments):
+        return turnlens("server", *arguments, home=other_home, KEY="hunter2")
+
+    assert (
+        server("add", "big", "http://127.0.0.1:1", "http://127.0.0.1:2", "--key-from", "KEY").returncode == 0
+    )
+    assert server("list").stdout == "big http://127.0.0.1:1 http://127.0.0.1:2 (has a key)\n"
+    refused = server("add", "big", "http://me:hunter2@127.0.0.1:1")
+    assert (refused.returncode, "hunter2" in refused.stderr) == (2, False)
+    assert [server("remove", "big").returncode for _ in range(2)] == [0, 2]

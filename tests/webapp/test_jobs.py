@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from rollouts.errors import Refusal
 from tests.support.records import episode, group
 from webapp.jobs import actions, sweep
 from webapp.jobs.lease import Cancelled, Lease, LeaseLost
@@ -106,3 +107,36 @@ def test_cancelling_a_running_job_holds_even_if_its_worker_dies(job, worker, use
     lose_the_worker(job)
     assert statuses(job) == ("cancelled", "cancelled")
     assert list(job.run.episodes.values_list("stop_reason", "turn_count")) == [("interrupted", 2)]
+
+
+def test_attempts_that_get_further_are_not_held_against_the_job(job, worker):
+    for step in (1, 2, 3, 4, 4):
+        Lease.claim(job.id, worker)
+        actions.note_progress(job, step)
+        lose_the_worker(job)
+    assert (statuses(job)[0], job.losses) == ("queued", 2)
+
+
+def test_a_pause_holds_while_queued_and_if_the_worker_dies(job, worker, user):
+    actions.pause(job, user)
+    assert (statuses(job), Lease.claim(job.id, worker)) == (("paused", "paused"), None)
+    actions.resume(job, user)
+    lease = Lease.claim(job.id, worker)
+    actions.pause(job, user)
+    lease.keep()
+    assert (lease.pause_wanted, statuses(job)[0]) == (True, "running")
+    with pytest.raises(Refusal, match="still stopping"):
+        actions.resume(job, user)
+    lose_the_worker(job)
+    assert statuses(job) == ("paused", "paused")
+
+
+def test_a_failed_job_resumes_once_and_a_finished_one_does_not(job, user, django_capture_on_commit_callbacks):
+    actions.end(job, "failed", "The disk is full.")
+    with django_capture_on_commit_callbacks() as messages:
+        actions.resume(job, user)
+        actions.resume(job, user)
+    assert (statuses(job), job.error, job.ended_at, len(messages)) == (("queued", "queued"), "", None, 1)
+    actions.end(job, "finished")
+    with pytest.raises(Refusal, match="fork its last checkpoint"):
+        actions.resume(job, user)

@@ -1,5 +1,7 @@
 """Launching from the form and from the API."""
 
+import tomllib
+
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
@@ -8,6 +10,7 @@ from trainer import presets
 from trainer.config import RunConfig
 from webapp.datasets.actions import local_copy, upload
 from webapp.jobs.models import Worker
+from webapp.runs.configs import as_toml
 
 pytestmark = pytest.mark.usefixtures("tiny_model")
 
@@ -26,7 +29,7 @@ def launch(api, **body):
     return api.post("/api/v1/runs", body, content_type="application/json")
 
 
-@pytest.mark.parametrize("preset", presets.names())
+@pytest.mark.parametrize("preset", ["demo", "demo-hack", "search"])
 def test_the_form_as_shown_launches_its_preset(page, project, preset):
     answer = submit(page, preset)
     run = project.runs.get()
@@ -35,6 +38,29 @@ def test_the_form_as_shown_launches_its_preset(page, project, preset):
     assert RunConfig.parse(run.config) == RunConfig.parse(
         presets.override(presets.load(preset), {"model.name": "tiny"})
     )
+
+
+@pytest.mark.parametrize("preset", ["gpu-search", "gpu-gsm8k"])
+def test_a_gpu_preset_asks_for_its_files_and_then_launches(page, project, preset):
+    Worker.objects.all().delete()
+    assert "upload it" in submit(page, preset).context["form"].errors["environment.questions"][0]
+    rows = "".join(f"Who is {n}?,Ada,Ada is {n}.\n" for n in range(100))
+    files = {"questions": f"question,answer,text\n{rows}", "eval_questions": "question,answer\nWho?,Ada\n"}
+    files |= {"passages": files["questions"]} if preset == "gpu-search" else {}
+    uploads = {
+        f"environment.{key}:upload": SimpleUploadedFile(key, text.encode()) for key, text in files.items()
+    }
+    assert submit(page, preset, **uploads).status_code == 302
+    assert (project.jobs.get().needs_device, project.jobs.get().needs_gpus) == ("cuda", 1)
+
+
+def test_lists_optional_numbers_and_a_mix_are_typed_in_and_shown_as_toml_that_runs(page, project):
+    mix = '[sums]\nweight = 0.5\nenvironment.name = "math"\nrewards.math_answer = {}'
+    submit(page, mix=mix, **{"curriculum.turns": "1, 2 3", "loss.clip_high": "0.3"})
+    config = RunConfig.parse(project.runs.get().config)
+    assert (config.curriculum.turns, config.loss.clip_low, config.loss.clip_high) == ([1, 2, 3], None, 0.3)
+    assert (config.mix["sums"].weight, config.mix["sums"].environment.questions) == (0.5, "sums")
+    assert RunConfig.parse(tomllib.loads(as_toml(project.runs.get().config))) == config
 
 
 def test_rewards_are_switched_on_and_off(page, project):
@@ -51,6 +77,12 @@ def test_rewards_are_switched_on_and_off(page, project):
         ("model.name", "../../etc", "unknown model"),
         ("environment.passages", "/etc/passwd", "not one of the available choices"),
         ("environment.passages", "people-train", "no column 'text'"),
+        ("curriculum.turns", "1; 2", "whole numbers"),
+        ("curriculum.turns", "0", "greater than or equal to 1"),
+        ("mix", "[sums", "not valid TOML"),
+        ("mix", 'sums = {environment.name = "chess", rewards.format = {}}', "sums.environment.name: unknown"),
+        ("vllm.server", "http://127.0.0.1:1", "unknown server"),
+        ("warm_up.demonstrations", "sums", "no column 'messages'"),
         ("name", "x" * 201, "at most 200"),
     ],
 )

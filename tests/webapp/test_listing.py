@@ -1,5 +1,6 @@
 """Filtering, sorting, searching and paging, each checked against plain Python over the same records."""
 
+import json
 import random
 
 import pytest
@@ -209,3 +210,16 @@ def test_next_and_previous_keep_the_filter_and_its_scope(page, run):
 def test_a_bad_filter_is_explained(page, api, run, query):
     assert page.get(f"/runs/{run.id}/episodes?{query}").context["form"].errors
     assert api.get(f"/api/v1/episodes?{query}").status_code == 422
+
+
+def test_only_clean_training_episodes_are_saved_as_demonstrations(page, run):
+    broken = episode("bad")
+    broken.tool_calls[0].error = True
+    played = [episode("kept"), episode("lost", success=0), episode("cut", stop_reason="turn_limit"), broken]
+    ingest(run, [group(*played), group(episode("held out"), split="eval")])
+    url = f"/projects/{run.project_id}/demonstrations"
+    assert "3 that are held out" in page.post(url, {"run": run.id, "query": "score=success&score_min=1"}).text
+    (row,) = map(json.loads, run.project.datasets.get().content().splitlines())
+    assert [message["role"] for message in row["messages"]] == ["user", "assistant", "tool", "assistant"]
+    assert row["messages"][1]["tool_calls"][0]["function"] == {"name": "search", "arguments": "kept"}
+    assert page.post(url, {"query": "split=eval"}).status_code == 400

@@ -66,20 +66,24 @@ def test_a_run_goes_on_after_its_worker_and_postgres_are_killed(other_home):
         assert "The gpu worker ended with status -9; restarting it." in stack.output
 
 
-def test_a_dead_trainer_fails_its_run_and_a_cancelled_one_stops(other_home):
+def test_a_killed_trainer_is_started_again_until_that_stops_helping(other_home):
     with Stack(other_home) as stack:
-        killed, cancelled = stack.launch(ENDLESS), stack.launch(ENDLESS)
-        seen = stack.wait_for(killed, lambda run: run["step"] >= 2)
-        stack.child("trainer").kill()  # as the kernel does when memory runs out
-        run = stack.wait_for(killed, lambda run: run["status"] != "running")
-        assert (run["status"], "ran out of memory" in run["error"]) == ("failed", True)
-        assert run["episodes"] >= seen["episodes"] > 0
+        run_id = stack.launch(ENDLESS | {"checkpoints.keep": 2})
+        stack.wait_for(run_id, lambda run: run["step"] >= 7)
+        for _ in range(3):
+            trainer = stack.child("trainer")
+            trainer.kill()  # as the kernel does when memory runs out
+            eventually(lambda trainer=trainer: not is_alive(trainer))
+        run = stack.wait_for(run_id, lambda run: run["status"] == "failed")
+        assert ("ran out of memory" in run["error"], run["episodes"] >= 6 * 8) == (True, True)
 
-        stack.wait_for(cancelled, lambda run: run["step"] >= 1)
+        stack.api.post(f"runs/{run_id}/resume")
+        stack.wait_for(run_id, lambda later: later["step"] > run["step"] + 4)
         trainer = stack.child("trainer")
-        stack.api.post(f"runs/{cancelled}/cancel")
-        assert stack.wait_for(cancelled, lambda run: run["status"] != "running")["status"] == "cancelled"
-        assert not is_alive(trainer)
+        stack.api.post(f"runs/{run_id}/cancel")
+        run = stack.wait_for(run_id, lambda run: run["status"] != "running")
+        assert (run["status"], len(run["checkpoints"]), is_alive(trainer)) == ("cancelled", 2, False)
+        assert not list(other_home.glob("runs/*/attempt-1/step-*"))
 
 
 def test_a_killed_supervisor_takes_its_children_and_the_next_command_cleans_up(other_home):

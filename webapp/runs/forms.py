@@ -15,7 +15,7 @@ from rollouts.settings import Settings
 from trainer import presets
 from trainer.config import RunConfig
 from webapp.runs.configs import flatten
-from webapp.runs.fields import TablesField, field_for
+from webapp.runs.fields import NumbersField, TablesField, field_for
 
 UPLOAD_SUFFIX = ":upload"
 _NOT_SETTINGS = {"csrfmiddlewaretoken", "name", "experiment", "environment.name"}
@@ -57,7 +57,8 @@ class LaunchForm(forms.Form):
         initial = {"mix": values.pop("mix"), **dict(flatten(values))}
         super().__init__(data, initial=initial, auto_id="%s", use_required_attribute=False)
         self._environment = config.environment.name
-        self._datasets = datasets
+        # A preset may name a file that has yet to be uploaded. Left out, another would be chosen unnoticed.
+        self._datasets = [*datasets, *sorted(config.dataset_names() - set(datasets))]
         self.run = Section("Run", fields=[self["name"], self["experiment"], *self._add("", RunConfig)])
         self.environment = self._section(self._environment, "environment.", type(config.environment))
         self.rewards = [self._reward(name, name in config.rewards) for name in registry.names("reward")]
@@ -89,12 +90,18 @@ class LaunchForm(forms.Form):
 
     def refuse(self, refusal: FieldRefusal) -> None:
         for key, message in refusal.problems.items():
-            if key.startswith("mix."):
-                self.add_error("mix", f"{key.removeprefix('mix.')}: {message}")
+            holder = next((name for name in ("mix", *self._lists()) if key.startswith(f"{name}.")), None)
+            if holder:
+                self.add_error(
+                    holder, f"{key.removeprefix('mix.')}: {message}" if holder == "mix" else message
+                )
             elif key not in self.fields:
                 self.add_error(None, f"{key}: {message}")
             elif not self.has_error(key):
                 self.add_error(key, message)
+
+    def _lists(self) -> list[str]:
+        return [name for name, one in self.fields.items() if isinstance(one, NumbersField)]
 
     def _section(self, title: str, prefix: str, settings: type[Settings]) -> Section:
         return Section(title, inspect.cleandoc(settings.__doc__ or ""), fields=self._add(prefix, settings))

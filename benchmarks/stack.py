@@ -1,0 +1,35 @@
+"""A real stack on loopback, with data of its own."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.runs import TURNLENS
+
+
+@contextlib.contextmanager
+def use_home(kept: Path | None = None) -> Iterator[Path]:
+    """A developer's own database and broker must never be touched."""
+    for name in ("DATABASE_URL", "CELERY_BROKER_URL"):
+        os.environ.pop(name, None)
+    with tempfile.TemporaryDirectory(prefix="turnlens-bench-") as scratch:
+        Path(scratch).chmod(0o711)
+        os.environ["TURNLENS_HOME"] = str(kept or scratch)
+        yield kept or Path(scratch)
+
+
+@contextlib.contextmanager
+def running_stack() -> Iterator[str]:
+    """Yields its sign-in link."""
+    command = [TURNLENS, "up", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as stack:
+        try:
+            assert stack.stdout
+            yield next(found[0] for line in stack.stdout if (found := re.search(r"http://\S+", line)))
+        finally:
+            stack.send_signal(signal.SIGINT)

@@ -1,0 +1,30 @@
+"""One of two gloo ranks. It saves their gradient for each way of splitting the work."""
+
+import itertools
+import sys
+
+import torch
+
+from tests.support.batches import backward, batch, build, with_adapter
+from trainer.layouts.tree import TreeLayout
+from trainer.ranks import Ranks
+from trainer.sharding import is_sharded, shard, whole
+
+# With the first budget one rank has nothing to do, and with the second they have unequal shares.
+CASES = list(itertools.product(["ddp", "fsdp"], [False, True], [1000, 15]))
+
+if __name__ == "__main__":
+    cpu, found = torch.device("cpu"), {}
+    ranks = Ranks.join(cpu)
+    for strategy, adapter, budget in CASES:
+        model = with_adapter(build()) if adapter else build()
+        if strategy == "fsdp":
+            shard(model, cpu, ranks.size)
+        backward(
+            TreeLayout(model), batch(), {"optimizer.micro_batch_tokens": budget}, ranks, strategy == "fsdp"
+        )
+        trained = [one for one in model.parameters() if one.requires_grad]
+        assert any(map(is_sharded, trained)) == (strategy == "fsdp")
+        ranks.add_up_gradients(one for one in trained if not is_sharded(one))
+        found[strategy, adapter, budget] = torch.cat([whole(one.grad).flatten() for one in trained])
+    torch.save(found, f"{sys.argv[1]}/{ranks.rank}.pt")

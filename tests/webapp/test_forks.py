@@ -1,0 +1,74 @@
+import pytest
+
+from webapp.home import run_folder
+from webapp.runs import actions, checkpoints, recording
+from webapp.runs.lineage import family
+from webapp.runs.models import Run
+
+pytestmark = pytest.mark.usefixtures("tiny_model")
+
+
+def save(run, step):
+    (folder := run_folder(run.id) / f"attempt-1/step-{step}").mkdir(parents=True)
+    (folder / "weights").write_text(f"of step {step}")
+    recording.record_checkpoint(run, step, f"attempt-1/step-{step}")
+
+
+def fork(api, run, step, **overrides):
+    body = {"step": step, "overrides": overrides}
+    return api.post(f"/api/v1/runs/{run.id}/fork", body, content_type="application/json")
+
+
+def test_a_fork_outlives_its_parent_and_is_never_rewound_past_its_start(api, run):
+    save(run, 2)
+    answer = fork(api, run, 2, steps=9).json()
+    assert (answer["parent"], answer["fork_step"], answer["step"]) == (str(run.id), 2, 2)
+    actions.delete(run)
+    recording.rewind(Run.objects.get(id=answer["id"]), None)
+    child = Run.objects.get(id=answer["id"])
+    assert ((checkpoints.origin_of(child) / "weights").read_text(), child.step) == ("of step 2", 2)
+    assert "a run that has been deleted" in api.get(child.get_absolute_url()).text
+
+
+@pytest.fixture
+def api(api, user):
+    api.force_login(user)
+    return api
+
+
+@pytest.mark.parametrize(
+    ("step", "overrides", "field"),
+    [(1, {}, "step"), (2, {"steps": 2}, "steps"), (2, {"model.lora_rank": 0}, "model.lora_rank")],
+)
+def test_a_fork_that_cannot_go_on_is_refused_by_name(api, run, step, overrides, field):
+    save(run, 2)
+    assert list(fork(api, run, step, **overrides).json()["fields"]) == [field]
+    assert run.project.runs.count() == 1
+
+
+def test_a_checkpoint_whose_files_are_gone_makes_no_run(api, run):
+    recording.record_checkpoint(run, 2, "gone")
+    assert "has been deleted" in fork(api, run, 2).json()["error"]
+    assert run.project.runs.count() == 1
+
+
+def test_lineage_lists_the_whole_family_with_what_each_changed(api, run):
+    assert family(run) == []
+    save(run, 1)
+    first, second = (Run.objects.get(id=fork(api, run, 1, seed=seed).json()["id"]) for seed in (5, 6))
+    save(first, 2)
+    third = Run.objects.get(id=fork(api, first, 2).json()["id"])
+    assert [(one.run, one.depth, one.changes) for one in family(third)] == [
+        (run, 0, []),
+        (first, 1, [("seed", [0, 5])]),
+        (third, 2, []),
+        (second, 1, [("seed", [0, 6])]),
+    ]
+
+
+def test_what_a_killed_attempt_never_reported_is_deleted(run):
+    save(run, 2)
+    for name in ("step-4", "step-6.partial", "serving"):
+        (run_folder(run.id) / "attempt-1" / name).mkdir()
+    checkpoints.delete_leftovers(run)
+    assert [one.name for one in run_folder(run.id).glob("*/*")] == ["step-2"]
