@@ -12,7 +12,7 @@ from benchmarks.runs import Result, train
 from rollouts.credit import ESTIMATORS
 
 SEEDS = (0, 1, 2)
-STEPS = 20
+STEPS = 16
 SETTINGS = {"steps": STEPS, "eval.every": STEPS, "checkpoints.every": STEPS, "optimizer.track_kl": False}
 CURVES = {"success": "Training success", "retrieval_hit": "Retrieval hit", "tool_calls": "Tool calls"}
 

@@ -33,7 +33,8 @@ SETTINGS = {
     "steps": 4,
     "checkpoints.every": 1,
     "sampling": {"max_context": CONTEXT, "group_size": 8, "temperature": 0.8},
-    "optimizer.learning_rate": 2e-3,
+    "rewards.token_cost": {},  # so that every step has a signal
+    "optimizer.learning_rate": 3e-3,
     "vllm": {"server": "given", "staleness": 0},
 }
 FOR_THE_CPU_BUILD = {

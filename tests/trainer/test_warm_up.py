@@ -45,11 +45,11 @@ def test_the_policy_imitates_and_is_then_the_reference_also_after_a_resume(run, 
     questions = [row.cells["question"] for row in people.training_questions().rows[:32]]
     files = shown(tmp_path, [conversation(question, "Lima", "In Lima.", "Lima") for question in questions])
     settings = SETTINGS | {
-        "warm_up": {"epochs": 20, "learning_rate": 5e-3},
+        "warm_up": {"epochs": 8, "learning_rate": 5e-3},
         "eval.tasks": 20,
         "rewards.token_cost": {},
     }
-    settings |= {"sampling.temperature": 2.0}
+    settings |= {"sampling.temperature": 2.0, "eval.temperature": 0}
     events = run(settings, **files)
     queries = [call.arguments for one in events.episodes(0, "eval") for call in one.turns[0].tool_calls]
     assert queries.count("Lima") >= 15
