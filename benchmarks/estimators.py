@@ -48,7 +48,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        results = {name: [result_of(name, seed, folder) for seed in SEEDS] for name in ESTIMATORS}
+        results = {str(name): [result_of(name, seed, folder) for seed in SEEDS] for name in ESTIMATORS}
     print(
         "| Estimator | Success before | After, by seed | Mean | Retrieval hit | Calls |\n" + "|---" * 6 + "|"
     )
@@ -57,6 +57,7 @@ def main() -> None:
         title: {name: [one.curve("step", metric) for one in found] for name, found in results.items()}
         for metric, title in CURVES.items()
     }
+    arguments.plot.parent.mkdir(parents=True, exist_ok=True)
     arguments.plot.write_text(draw(panels), encoding="utf-8")
 
 

@@ -66,9 +66,8 @@ def check_demo(report: Report) -> None:
     with tempfile.TemporaryDirectory() as folder:
         whole = measure("ours.on_demo", folder, DEMO_STEPS[-1], {"checkpoints.every": 2})
         single = [measure("ours.on_demo", folder, step, {"model.token_tree": False}) for step in DEMO_STEPS]
-    tree = Measured(
-        *([column[n - 1] for n in DEMO_STEPS] for column in (whole.seconds, whole.tokens)), whole.megabytes
-    )
+    seconds, tokens = ([column[n - 1] for n in DEMO_STEPS] for column in (whole.seconds, whole.tokens))
+    tree = Measured(seconds, tokens, whole.megabytes)
     flat = Measured(
         [one.seconds[0] for one in single],
         [one.tokens[0] for one in single],
