@@ -6,6 +6,8 @@ from rollouts.episode import Episode, Task
 from rollouts.rewards import Grade, Reward
 
 _BOX = re.compile(r"\\boxed\s*\{")
+_SPACED_THOUSANDS = re.compile(r"[-−]?\d{1,3}(\s\d{3})+(\.\d+)?")
+_EXPONENT = re.compile(r"[-−]?[\d.]+e[-+]?\d+")
 
 
 class MathAnswerReward(Reward):
@@ -22,10 +24,18 @@ def math_answer(task: Task, episode: Episode) -> Grade:
     boxed = set(_boxes(episode.turns[-1].text)) if episode.turns else set()
     if len(boxed) != 1:
         return Grade(0, "several different answers" if boxed else "no boxed answer")
-    given, right = parse(rf"\boxed{{{boxed.pop()}}}"), right_answers(task)
-    if any(verify(parse(rf"\boxed{{{answer}}}"), given) for answer in right):
+    given, right = parse(_as_latex(boxed.pop())), right_answers(task)
+    if any(verify(parse(_as_latex(answer)), given) for answer in right):
         return Grade(1, "the right answer")
     return Grade(0, f"expected {right[0]}")
+
+
+def _as_latex(answer: str) -> str:
+    """Left as they are, 1 200 would be read as 1 + 200, and the e of 1.2e3 as Euler's number."""
+    answer = re.sub(r"\d", lambda digit: str(int(digit[0])), answer)  # of any script
+    if _SPACED_THOUSANDS.fullmatch(answer) or _EXPONENT.fullmatch(answer):
+        answer = "".join(answer.split()).upper()
+    return rf"\boxed{{{answer}}}"
 
 
 def _boxes(text: str) -> Iterator[str]:

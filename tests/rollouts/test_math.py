@@ -16,6 +16,9 @@ TASK = Task(id="a", prompt="How much?")
     [
         (r"So it is \boxed{\frac{1}{2}}.", "0.5", 1),
         (r"\boxed{1200}", "1,200", 1),
+        (r"\boxed{1200}", "1\xa0200", 1),
+        (r"\boxed{1 200}", "201", 0),
+        (r"\boxed{1.2e3}", "１２００", 1),
         (r"\boxed{-3}", "3", 0),
         (r"\boxed{2} or \boxed{3}", "3", 0),
         (r"\boxed{3}, so \boxed{3}", "3", 1),
