@@ -24,3 +24,8 @@ DATASET = object()
 
 DatasetName = Annotated[str, Field(min_length=1), DATASET]
 OptionalDatasetName = Annotated[str, DATASET]
+
+PROSE = object()
+"""Marks text that may have several lines, so that forms keep them."""
+
+Prose = Annotated[str, PROSE]

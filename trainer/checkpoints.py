@@ -11,7 +11,7 @@ from trainer.manifest import MANIFEST, Manifest
 from trainer.optimizer import Optimizer
 from trainer.policy import Policy
 from trainer.reference import Reference
-from trainer.sharding import placed_like, whole
+from trainer.sharding import gathered, placed_like
 
 _OPTIMIZER = "optimizer.safetensors"
 _REFERENCE = "reference.safetensors"
@@ -29,8 +29,9 @@ class TrainedState:
         It is flushed to the disk under another name and then renamed, so a folder that has a step's name is
         whole, even after a power cut.
         """
-        reference = {name: whole(weight).cpu() for name, weight in self.reference.weights.items()}
-        tensors = {_OPTIMIZER: self.optimizer.state(), **({_REFERENCE: reference} if reference else {})}
+        tensors = {_OPTIMIZER: gathered(self.optimizer.state(), keep=output is not None)}
+        if self.reference.weights:
+            tensors[_REFERENCE] = gathered(self.reference.weights, keep=output is not None)
         if output is None:
             self.policy.save(None)
             return None

@@ -95,12 +95,14 @@ class RunConfig(Settings):
         return {name for section in sections for name in section.datasets().values()}
 
     def check_continues(self, earlier: Mapping[str, Any], step: int) -> None:
-        """Refuse to go on from that run's checkpoint of this step with weights of another shape."""
+        """Refuse to go on from that run's checkpoint of this step with a change that cannot apply to it."""
         problems = {
             f"model.{name}": f"must stay {earlier['model'][name]}, as in the checkpoint"
             for name in ("name", "lora_rank")
             if getattr(self.model, name) != earlier["model"][name]
         }
+        if self.warm_up.demonstrations and self.warm_up.model_dump() != earlier["warm_up"]:
+            problems["warm_up.demonstrations"] = "a warm-up comes only before step 1: launch a new run for it"
         if self.steps <= step:
             problems["steps"] = f"must be more than the {step} that the checkpoint has behind it"
         if problems:

@@ -31,6 +31,8 @@ class Position(Record):
 
     digest: str
     """Of the task ids. A fork that has other tasks starts them afresh."""
+    seed: int
+    """Of this epoch's order. A fork with another seed finishes the epoch as it was shuffled."""
     epoch: int = 0
     index: int = 0
     owed: float = 0
@@ -49,7 +51,7 @@ class TaskQueue:
         self.source, self._seed = source, seed
         self._tasks = {task.id: task for task in source.environment.tasks("train")}
         digest = hashlib.sha256("\n".join(self._tasks).encode()).hexdigest()
-        self.position = saved if saved and saved.digest == digest else Position(digest=digest)
+        self.position = saved if saved and saved.digest == digest else Position(digest=digest, seed=seed)
         self._order = self._shuffled()
 
     def take(self, taken: Collection[str]) -> Task:
@@ -63,7 +65,7 @@ class TaskQueue:
     def _advance(self) -> str:
         position = self.position
         if position.index == len(self._order):
-            position.epoch, position.index = position.epoch + 1, 0
+            position.epoch, position.index, position.seed = position.epoch + 1, 0, self._seed
             position.rests_until = {key: n for key, n in position.rests_until.items() if n > position.epoch}
             self._order = self._shuffled()
         position.index += 1
@@ -71,7 +73,7 @@ class TaskQueue:
 
     def _shuffled(self) -> list[str]:
         order = list(self._tasks)
-        random.Random(f"{self._seed}/order/{self.position.epoch}").shuffle(order)
+        random.Random(f"{self.position.seed}/order/{self.position.epoch}").shuffle(order)
         return order
 
 

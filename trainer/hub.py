@@ -42,11 +42,13 @@ def _hub_lacks_weights(name: str) -> bool:
         return False
 
 
-def _config_from_hub(name: str) -> Path:
+def _config_from_hub(name: str, revision: str | None = None) -> Path:
     try:
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
         return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, "config.json")
+            cached
+            if isinstance(cached, str)
+            else huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
         )
     except HFValidationError as error:
         raise Refusal(f"unknown model {name!r}; a name on the hub looks like owner/model") from error
@@ -59,14 +61,14 @@ def _config_from_hub(name: str) -> Path:
         raise Refusal(f"unknown model {name!r}: it is not cached, and the hub did not answer") from error
 
 
-def download_model(name: str, emit: Emit) -> Path:
-    """The model's folder in the hub cache. Without a network, a model that is already there still loads."""
+def download_model(name: str, emit: Emit, revision: str | None = None) -> Path:
+    """Its folder in the hub cache, named by the commit. Offline, a model that is there still loads."""
     try:
         plan = huggingface_hub.snapshot_download(
-            name, allow_patterns=_WANTED, ignore_patterns="*/*", dry_run=True
+            name, revision=revision, allow_patterns=_WANTED, ignore_patterns="*/*", dry_run=True
         )
     except OSError as error:
-        if _has_weights(cached := _config_from_hub(name).parent):
+        if _has_weights(cached := _config_from_hub(name, revision).parent):
             return cached
         raise Refusal(f"{name} could not be downloaded, since the hub did not answer: {error}") from error
     missing = [file for file in plan if file.will_download]
@@ -76,7 +78,7 @@ def download_model(name: str, emit: Emit) -> Path:
             name, file.filename, revision=file.commit_hash, tqdm_class=meter.bar_class()
         )
     # Asking by branch records which commit it points to, and that is what is found offline later.
-    return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent
+    return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
 
 
 class _Meter:

@@ -25,7 +25,7 @@ from trainer.events import (
     Started,
     StepDone,
 )
-from trainer.manifest import Manifest, read_manifest
+from trainer.manifest import Manifest
 from trainer.rig import Rig
 from trainer.schedule import Forecast, held_out_tasks, is_due, limits_at
 from trainer.update import Learner
@@ -60,7 +60,7 @@ def train(assignment: Assignment, emit: Emit, wants_pause: Callable[[], bool] = 
 class Training:
     def __init__(self, rig: Rig, resources: contextlib.ExitStack) -> None:
         self.rig, self.config, self.emit = rig, rig.config, rig.emit
-        saved = read_manifest(rig.assignment.resume_from) if rig.assignment.resume_from else None
+        saved = rig.resumed
         self.version = saved.step if saved else 0
         """The steps that the policy has been trained for."""
         positions = saved.positions if saved else {}
@@ -117,11 +117,12 @@ class Training:
 
     def save(self, step: int) -> None:
         positions = self.curriculum.positions(draw for one in self.ahead for draw in one.plan.draws)
-        manifest = Manifest(step=step, config=self.config.model_dump(mode="json"), positions=positions)
-        if path := self.rig.state.save(
-            manifest, self.rig.assignment.output if self.rig.ranks.is_main else None
-        ):
+        rig, config = self.rig, self.config.model_dump(mode="json")
+        manifest = Manifest(step=step, config=config, positions=positions, model_revision=rig.model_revision)
+        if path := rig.state.save(manifest, rig.assignment.output if rig.ranks.is_main else None):
             self.emit(CheckpointSaved(step=step, path=path))
+        # NCCL only queues a transfer, so a rank that exited now could take its shards with it.
+        rig.ranks.meet()
 
     def _start(self, step: int, tasks: int, again: str = "") -> InPlay:
         seed = f"{self.config.seed}/{step}{again}"

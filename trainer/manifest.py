@@ -20,6 +20,8 @@ class Manifest(Record):
     step: int
     config: dict[str, Any]
     positions: dict[str, Position]
+    model_revision: str | None = None
+    """The base model's commit on the hub. A run goes on with that one, even if its owner has changed it."""
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -37,9 +37,9 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """By weight's name, so that it loads with any number of ranks. All of them must ask together."""
+        """By weight's name, so that it loads with any number of ranks."""
         return {
-            f"{name}/{key}": whole(value).cpu()
+            f"{name}/{key}": value
             for name, parameter in self._parameters.items()
             for key, value in self._adam.state.get(parameter, {}).items()
         }

@@ -17,7 +17,7 @@ from trainer.attention import use_blockwise_attention
 from trainer.config import RunConfig
 from trainer.onednn import use_onednn
 from trainer.settings import ModelSettings
-from trainer.sharding import decoder_layers, whole
+from trainer.sharding import decoder_layers, gathered
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Policy:
     def save(self, folder: Path | None) -> None:
         """Every rank calls this, since sharded weights must be gathered. Only one gives a folder."""
         state = self.trained.state_dict()
-        state = {name: whole(one) for name, one in state.items() if "lora_" in name or not self.has_adapter}
+        state = {name: one for name, one in state.items() if "lora_" in name or not self.has_adapter}
+        state = gathered(state, keep=folder is not None)
         if folder:
             # Left to decide for itself, peft asks the hub whether the vocabulary was resized.
             options = {"save_embedding_layers": False} if self.has_adapter else {}

@@ -50,6 +50,9 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def meet(self) -> None:
+        self.gather(None)
+
     def add_up(self, values: Mapping[str, float]) -> dict[str, float]:
         parts = self.gather(values)
         return {name: sum(part.get(name, 0) for part in parts) for one in parts for name in one}

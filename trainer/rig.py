@@ -14,6 +14,7 @@ from trainer.events import Assignment, Emit, Event, Log, Progress, Server
 from trainer.hub import download_model
 from trainer.layouts.choice import choose_layout
 from trainer.layouts.flat import FlatLayout
+from trainer.manifest import read_manifest
 from trainer.micro_batches import Dealer
 from trainer.optimizer import Optimizer
 from trainer.policy import choose_device, load_policy
@@ -23,7 +24,7 @@ from trainer.reference import Reference
 from trainer.samplers import Sampler
 from trainer.samplers.local import LocalSampler
 from trainer.samplers.vllm.checks import check_replicas
-from trainer.samplers.vllm.own import own_server
+from trainer.samplers.vllm.own import own_server, serve_command
 from trainer.samplers.vllm.replicas import FullWeightsReplica, Replica
 from trainer.samplers.vllm.sampler import VllmSampler
 from trainer.settings import OWN_SERVER
@@ -36,6 +37,9 @@ class Rig:
     def __init__(self, assignment: Assignment, emit: Emit) -> None:
         self.assignment, self.config = assignment, assignment.config
         self._emit, self._feed = emit, TurnFeed(emit)
+        if self.config.vllm.server == OWN_SERVER:
+            serve_command()  # refuses before the model is loaded
+        self.resumed = read_manifest(assignment.resume_from) if assignment.resume_from else None
         self._read = table_reader(assignment.dataset_files)
         self.sources = build_sources(self.config, self._read)
         self._device = choose_device(self.config.model)
@@ -84,6 +88,7 @@ class Rig:
             "dialect": self.chat.dialect.name,
             "sampler": "vllm" if self.config.vllm.server else "built-in",
             **several,
+            **({"model revision": self.model_revision} if self.model_revision else {}),
             "turnlens": turnlens.__version__,
             **{name: version(name) for name in ("torch", "transformers", "peft")},
         }
@@ -95,7 +100,9 @@ class Rig:
     def _load_model(self) -> None:
         assignment, config = self.assignment, self.config
         transformers.logging.disable_progress_bar()
-        self._model_folder = assignment.model_folder or download_model(config.model.name, self.emit)
+        pinned = self.resumed.model_revision if self.resumed else None
+        self._model_folder = assignment.model_folder or download_model(config.model.name, self.emit, pinned)
+        self.model_revision = None if assignment.model_folder else self._model_folder.name
         self.emit(Progress(activity="Loading the model", done=0, total=config.steps))
         self.policy = load_policy(config, self._model_folder, self._device, assignment.resume_from)
         for adapter in getattr(self.policy.trained, "peft_config", {}).values():
@@ -117,6 +124,9 @@ class Rig:
         return Optimizer(self.policy.parameters, self.ranks, self.config.optimizer.max_grad_norm)
 
     def _open_vllm(self, policy_version: int, resources: contextlib.ExitStack) -> VllmSampler:
+        # vLLM will not start in memory that a warm-up has left in any rank's allocator.
+        torch.cuda.empty_cache()
+        self.ranks.meet()
         server = self._server(resources) if self.ranks.is_main else Server(urls=[])
         kind = Replica if self.policy.has_adapter else FullWeightsReplica
         replicas = [kind(url, server.key, self.config.vllm.timeout_seconds) for url in server.urls]
@@ -124,7 +134,8 @@ class Rig:
         sampler = VllmSampler(self.config, replicas, self.policy.save, folder, self.chat.stop_ids, self._feed)
         resources.callback(sampler.close)
         sampler.publish(policy_version)
-        check_replicas(sampler, self.layout, self.ranks, self.chat.encode("The answer is"), self.context)
+        prompt = self.chat.encode("The answer is")
+        check_replicas(sampler, self.layout, self.ranks, prompt, self.context, self.emit)
         return sampler
 
     def _server(self, resources: contextlib.ExitStack) -> Server:

@@ -24,7 +24,7 @@ class Minibatch:
 
     own: list[MicroBatch]
     """This rank's part."""
-    divisor: int
+    divisor: float
     """For all ranks and micro-batches, so that the gradient does not depend on how many there are."""
 
 
@@ -55,10 +55,12 @@ class Learner:
     def split(self, samples: Sequence[Sample]) -> list[Minibatch]:
         """Siblings stay together, since they share the most tokens."""
         config, count = self._config, min(self._config.optimizer.minibatches, len(samples))
+        # Dr. GRPO counts the episodes that had no signal too, or its divisor would not be constant.
+        episodes = config.sampling.tasks_per_step * config.sampling.group_size
+        longest = episodes * config.limits.max_turns * config.sampling.max_new_tokens / count
         minibatches = []
         for index in range(count):
             part = samples[len(samples) * index // count : len(samples) * (index + 1) // count]
-            longest = len(part) * config.limits.max_turns * config.sampling.max_new_tokens
             trained = sum(len(sample.tokens.logprobs) for sample in part)
             minibatches.append(
                 Minibatch(self._dealer.deal(part), longest if self.loss.constant_length else trained)

@@ -9,7 +9,7 @@ from rollouts.episode import Episode, Message, Split, Task
 from rollouts.errors import Refusal
 from rollouts.rewards import Grade
 from rollouts.rewards.math_answer import math_answer
-from rollouts.settings import DatasetName, OptionalDatasetName
+from rollouts.settings import DatasetName, OptionalDatasetName, Prose
 from rollouts.tools import Tool
 
 _AFTER_SOLUTION = "####"
@@ -22,7 +22,7 @@ class MathSettings(EnvironmentSettings):
     """Columns question and answer; optionally id. An answer may be a solution that ends in #### and it."""
     eval_questions: OptionalDatasetName = ""
     """Held-out questions, with the same columns. Without them, a tenth of the questions is held out."""
-    instructions: str = r"Work through the problem, then give the final answer as \boxed{answer}."
+    instructions: Prose = r"Work through the problem, then give the final answer as \boxed{answer}."
     """The system message."""
 
     def build(self, tables: Mapping[str, Table]) -> "MathEnvironment":

@@ -6,9 +6,11 @@ import sys
 import pytest
 
 DOWNLOAD = """
+import os
 from trainer.hub import check_model, download_model
 check_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
-folder = download_model("HuggingFaceTB/SmolLM2-135M-Instruct", lambda event: print(event.model_dump_json()))
+show = lambda event: print(event.model_dump_json())
+folder = download_model("HuggingFaceTB/SmolLM2-135M-Instruct", show, os.environ.get("REVISION"))
 print((folder / "model.safetensors").stat().st_size)
 """
 
@@ -29,3 +31,14 @@ def test_a_download_reports_its_progress_and_then_works_offline(tmp_path):
     assert done == sorted(done)
     assert done[-1] == progress[-1]["total"] > size
     assert download(tmp_path, HF_HUB_OFFLINE="1").stdout == f"{size}\n"
+
+    # As if its owner had since pushed another commit.
+    (branch,) = tmp_path.glob("*/refs/main")
+    revision = branch.read_text()
+    branch.write_text("0" * 40)
+    (newer := branch.parents[1] / "snapshots" / ("0" * 40)).mkdir()
+    (newer / "config.json").write_text("{}")
+    (newer / "model.safetensors").write_text("new")
+    assert download(tmp_path, HF_HUB_OFFLINE="1").stdout == "3\n"
+    for offline in "01":
+        assert download(tmp_path, HF_HUB_OFFLINE=offline, REVISION=revision).stdout == f"{size}\n"

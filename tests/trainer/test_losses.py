@@ -9,6 +9,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.support.batches import (
     ALONE,
     TEMPERATURE,
+    backward,
     batch,
     build,
     plain_logprobs,
@@ -23,13 +24,14 @@ from trainer.micro_batches import Dealer, Sample
 from trainer.schedule import learning_rate
 from trainer.update import Learner
 
+DR_GRPO = {"loss.name": "dr_grpo", "sampling.tasks_per_step": 2, "sampling.group_size": 3}
 # TRL's "dapo" is the mean over all trained tokens, which is our default. Its "grpo" is a mean of means.
 CASES = {
     "grpo": ({}, {"loss_type": "dapo", "epsilon": 0.2}),
     "grpo with kl": ({"loss.kl_beta": 0.3}, {"loss_type": "dapo", "beta": 0.3}),
     "grpo with mismatch": ({"loss.mismatch_cap": 2}, {"loss_type": "dapo"}),
     "dapo": ({"loss.name": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
-    "dr_grpo": ({"loss.name": "dr_grpo"}, {"loss_type": "dr_grpo", "max_completion_length": 3 * 20}),
+    "dr_grpo": (DR_GRPO, {"loss_type": "dr_grpo", "max_completion_length": 3 * 20}),
     "cispo": ({"loss.name": "cispo", "loss.clip_high": 0.2}, {"loss_type": "cispo", "epsilon_high": 1.2}),
     "gspo": (
         {"loss.name": "gspo"},
@@ -130,6 +132,12 @@ def test_loss_and_gradient_equal_trls(case, tokenizer, tmp_path):
     assert loss == pytest.approx(expected, rel=1e-4)
     assert its_gradient.norm() > 0.01
     torch.testing.assert_close(gradient, its_gradient, atol=2e-5, rtol=1e-4)
+
+
+def test_dr_grpo_weighs_a_group_the_same_whether_or_not_the_others_had_a_signal():
+    samples = batch()[:3]
+    total = sum(sum(token_advantages(one)) for one in samples)
+    assert backward(TreeLayout(build()), samples, DR_GRPO)["loss"] == pytest.approx(-total / (6 * 3 * 20))
 
 
 def test_gspo_has_a_ratio_for_each_turn():

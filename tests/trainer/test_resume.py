@@ -59,6 +59,12 @@ def test_resuming_at_an_epochs_end_neither_replays_nor_stops(run, tmp_path):
     assert first != second == [group.task.id for step in (3, 4) for group in whole.groups(step)]
 
 
+def test_a_fork_with_another_seed_keeps_its_place_in_the_tasks(run):
+    parent = run()
+    fork = run({"seed": 7}, resume_from=parent.of("checkpoint")[0].path, forked=True)
+    assert [group.task for group in fork.groups(3)] == [group.task for group in parent.groups(3)]
+
+
 def test_a_fork_is_evaluated_where_it_begins_and_follows_its_own_config(run):
     parent = run()
     changes = {"rewards.tool_call.weight": 5, "optimizer.learning_rate": 0.01}

@@ -6,6 +6,7 @@ import os
 import shlex
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import httpx
@@ -23,6 +24,7 @@ from tests.support.training import model_logprobs
 from trainer.events import Server
 from trainer.failures import SamplerFailed, describe
 from trainer.samplers.vllm.own import COMMAND, own_server
+from trainer.samplers.vllm.replicas import FullWeightsReplica, Replica, Weights
 from webapp.home import home
 
 vllm = pytest.mark.vllm
@@ -103,6 +105,22 @@ def test_a_server_that_never_answers_fails_the_run_with_that_cause(run):
     assert describe(failure.value) == f"Sampling with vLLM failed: {url} did not answer (ReadTimeout)."
 
 
+@pytest.mark.parametrize("kind", [Replica, FullWeightsReplica])
+def test_episodes_that_queue_at_a_hung_replica_share_one_time_out(kind, tmp_path):
+    together = threading.Barrier(16)
+
+    def complete(_):
+        together.wait()
+        with pytest.raises(SamplerFailed, match="did not answer") as failure:
+            replica.complete(Weights(0, "name", tmp_path), {})
+        return isinstance(failure.value.__cause__, httpx.ReadTimeout)
+
+    with silent_server() as url, ThreadPoolExecutor(16) as threads:
+        replica = kind(url, "", 1)
+        assert sum(threads.map(complete, range(16))) < 4
+    assert replica.is_resting
+
+
 @vllm
 @pytest.mark.parametrize(("staleness", "versions"), [(0, [0, 1, 2, 3]), (1, [0, 0, 1, 2])])
 def test_both_replicas_follow_the_adapter_within_the_staleness_bound(run, model, server, staleness, versions):
@@ -158,18 +176,25 @@ def test_a_worker_trains_two_ranks_on_a_registered_server(model, server, other_h
 
 
 @vllm
-def test_a_run_goes_on_when_a_replica_dies(run, model, server):
+def test_a_run_goes_on_when_a_replica_hangs_and_resumes_once_it_is_dead(run, model, server):
     flag = f"--port={httpx.URL(server.urls[1]).port}"
     (replica,) = (one for one in psutil.Process().children() if is_alive(one) and flag in one.cmdline())
     tree = [*replica.children(recursive=True), replica]
 
-    def kill_after_the_first_step(events):
+    def hang_after_the_first_step(events):
         for one in tree if len(events.of("step")) == 1 else ():
-            one.kill()
+            one.suspend()
 
-    events = run(SETTINGS, wants_pause=kill_after_the_first_step, model_folder=model, server=server)
-    assert not is_alive(replica)
+    try:
+        events = run(SETTINGS, wants_pause=hang_after_the_first_step, model_folder=model, server=server)
+        assert replica.status() == psutil.STATUS_STOPPED
+    finally:
+        for one in tree:
+            one.kill()
     assert_logprobs_follow_the_policy(events, model, AutoPeftModelForCausalLM)
+    resumed = run(SETTINGS, resume_from=events.of("checkpoint")[2].path, model_folder=model, server=server)
+    assert [event.step for event in resumed.of("step")] == [4]
+    assert any("left out" in one.text and server.urls[1] in one.text for one in resumed.of("log"))
 
 
 @vllm

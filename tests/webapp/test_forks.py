@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.rows import make_run
 from webapp.home import run_folder
 from webapp.runs import actions, checkpoints, recording
 from webapp.runs.lineage import family
@@ -38,7 +39,13 @@ def api(api, user):
 
 @pytest.mark.parametrize(
     ("step", "overrides", "field"),
-    [(1, {}, "step"), (2, {"steps": 2}, "steps"), (2, {"model.lora_rank": 0}, "model.lora_rank")],
+    [
+        (1, {}, "step"),
+        (2, {"steps": 2}, "steps"),
+        (2, {"model.lora_rank": 0}, "model.lora_rank"),
+        (2, {"warm_up.demonstrations": "shown.jsonl"}, "warm_up.demonstrations"),
+        (2, {"model.name": "tiny", "vllm.server": "a\0b"}, "vllm.server"),
+    ],
 )
 def test_a_fork_that_cannot_go_on_is_refused_by_name(api, run, step, overrides, field):
     save(run, 2)
@@ -50,6 +57,23 @@ def test_a_checkpoint_whose_files_are_gone_makes_no_run(api, run):
     recording.record_checkpoint(run, 2, "gone")
     assert "has been deleted" in fork(api, run, 2).json()["error"]
     assert run.project.runs.count() == 1
+
+
+def test_the_form_keeps_a_prompts_lines_and_outlasts_its_checkpoint(api, project):
+    run = make_run(project)
+    run.config["environment"] = {"name": "math", "instructions": "one\ntwo "}
+    run.save()
+    save(run, 2)
+    shown = api.get(address := f"/runs/{run.id}/fork/2")
+    assert "one\ntwo </textarea>" in shown.text
+    values = {field.name: field.value() for field in shown.context["form"]}
+    data = {key: value for key, value in values.items() if value is not None and value is not False}
+    data |= {"environment.instructions": "one\r\ntwo ", "name": "typed in"}
+    api.post(address, data)
+    assert project.runs.get(name="typed in").config["environment"]["instructions"] == "one\ntwo "
+    run.checkpoints.all().delete()
+    refused = api.post(address, data)
+    assert ("step 2 has been deleted" in refused.text, "typed in" in refused.text) == (True, True)
 
 
 def test_lineage_lists_the_whole_family_with_what_each_changed(api, run):

@@ -8,7 +8,8 @@ from tests.support.records import episode, group
 from webapp.jobs import actions, sweep
 from webapp.jobs.lease import Cancelled, Lease, LeaseLost
 from webapp.jobs.models import Job, Worker
-from webapp.runs.recording import record_step
+from webapp.runs.recording import record_checkpoint, record_step
+from webapp.runs.training import train
 from webapp.runs.waiting import why_queued
 from webapp.transcripts.ingest import ingest
 
@@ -140,3 +141,20 @@ def test_a_failed_job_resumes_once_and_a_finished_one_does_not(job, user, django
     actions.end(job, "finished")
     with pytest.raises(Refusal, match="fork its last checkpoint"):
         actions.resume(job, user)
+
+
+def test_a_cancel_that_comes_as_a_pause_completes_wins(job, worker, user):
+    Lease.claim(job.id, worker)
+    actions.pause(job, user)
+    actions.cancel(job, user)
+    actions.set_aside(job)
+    assert statuses(job) == ("cancelled", "cancelled")
+
+
+def test_resuming_without_the_checkpoints_files_deletes_nothing(job, worker):
+    record_step(job.run, 1, 1.0, {})
+    record_checkpoint(job.run, 1, "moved")
+    Job.objects.filter(id=job.id).update(attempt=1)
+    with pytest.raises(Refusal, match=r"moved\. Put it back"):
+        train(Lease.claim(job.id, worker))
+    assert (job.run.steps.count(), job.run.checkpoints.count()) == (1, 1)

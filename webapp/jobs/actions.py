@@ -28,7 +28,9 @@ def send(job: Job) -> None:
 
 def locked(job: Job) -> Job:
     """Take this lock before the run's: every action that needs both does, so none can deadlock."""
-    return Job.objects.select_for_update(no_key=True).get(id=job.id)
+    if found := Job.objects.select_for_update(no_key=True).filter(id=job.id).first():
+        return found
+    raise Refusal("It has just been deleted.")
 
 
 def change(job: Job, **fields: Any) -> None:
@@ -59,10 +61,7 @@ def end(job: Job, status: Status, error: str = "") -> None:
 
 def requeue(job: Job, reason: str, **fields: Any) -> None:
     """Unless someone asked for it to stop in the meantime."""
-    controls = controls_of(job)
-    if Control.Kind.CANCEL in controls:
-        end(job, Status.CANCELLED)
-    elif Control.Kind.PAUSE in controls:
+    if controls_of(job):
         set_aside(job)
     else:
         log(job, reason)
@@ -72,7 +71,7 @@ def requeue(job: Job, reason: str, **fields: Any) -> None:
 
 def retry(job: Job, reason: str, cause: str) -> None:
     """After something killed an attempt. If that keeps happening at the same place, it is the job's fault."""
-    if job.losses + 1 < MAX_LOSSES:
+    if job.losses + 1 < MAX_LOSSES or controls_of(job):
         requeue(job, f"{reason}, so the job is queued again.", losses=job.losses + 1)
     else:
         end(job, Status.FAILED, f"{MAX_LOSSES} attempts in a row got no further. {cause}")
@@ -83,7 +82,11 @@ def note_progress(job: Job, done: float) -> None:
 
 
 def set_aside(job: Job) -> None:
-    change(job, status=Status.PAUSED, **_UNHELD)
+    """A cancel may have come after the pause, and it wins."""
+    if Control.Kind.CANCEL in controls_of(job):
+        end(job, Status.CANCELLED)
+    else:
+        change(job, status=Status.PAUSED, **_UNHELD)
 
 
 @transaction.atomic

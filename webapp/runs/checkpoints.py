@@ -22,8 +22,16 @@ def origin_of(fork: Run) -> Path:
     return run_folder(fork.id) / "origin"
 
 
-def newest_whole(run: Run) -> Checkpoint | None:
-    return next((one for one in run.checkpoints.order_by("-step") if folder_of(one).is_dir()), None)
+def newest(run: Run) -> Checkpoint | None:
+    """Never an earlier one instead: going on from that would delete the later steps, for a disk that may
+    only be unmounted."""
+    checkpoint = run.checkpoints.order_by("-step").first()
+    if checkpoint and not folder_of(checkpoint).is_dir():
+        raise Refusal(
+            f"The last checkpoint is not at {folder_of(checkpoint)}. Put it back and resume, or fork an "
+            "earlier one."
+        )
+    return checkpoint
 
 
 def copy_origin(parent: Run, step: int, fork: Run) -> None:

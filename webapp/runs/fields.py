@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from django import forms
 from pydantic.fields import FieldInfo
 
-from rollouts.settings import DATASET
+from rollouts.settings import DATASET, PROSE
 from webapp.runs.configs import as_toml
 
 
@@ -16,6 +16,8 @@ def field_for(info: FieldInfo, datasets: list[str]) -> forms.Field | None:
     kind = info.annotation
     if DATASET in info.metadata:
         return DatasetField(datasets, optional=info.default == "")
+    if PROSE in info.metadata:
+        return ProseField(required=False, strip=False)
     if get_origin(kind) is Literal:
         return forms.ChoiceField(choices=[(choice, choice) for choice in get_args(kind)])
     if get_origin(kind) is list:
@@ -37,6 +39,14 @@ class DatasetField(forms.ChoiceField):
     def __init__(self, names: list[str], optional: bool) -> None:
         choices = [("", "(none)")] * optional + [(name, name) for name in names]
         super().__init__(choices=choices, required=not optional)
+
+
+class ProseField(forms.CharField):
+    widget = forms.Textarea(attrs={"rows": 3})
+
+    def to_python(self, value: Any) -> str:
+        """Browsers send every line break as CRLF."""
+        return (super().to_python(value) or "").replace("\r\n", "\n")
 
 
 class NumbersField(forms.Field):

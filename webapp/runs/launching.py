@@ -10,12 +10,14 @@ from trainer import preflight
 from trainer.config import RunConfig
 from trainer.settings import OWN_SERVER
 from webapp.accounts.models import Project, User
+from webapp.cleaning import clean_text
 from webapp.datasets.actions import read_dataset
 from webapp.home import local_models
 from webapp.jobs import actions as jobs
 from webapp.jobs.models import Job, Worker
 from webapp.runs.actions import MAX_NAME, checked_name
 from webapp.runs.checkpoints import copy_origin
+from webapp.runs.configs import flatten
 from webapp.runs.models import Run
 from webapp.servers import actions as servers
 
@@ -59,6 +61,9 @@ def fork(
 
 
 def _check(project: Project, config: RunConfig) -> None:
+    for key, value in flatten(config.model_dump()):
+        if isinstance(value, str) and clean_text(value) != value:
+            raise FieldRefusal({key: "holds a NUL or half a surrogate pair, which cannot be stored"})
     _check_devices(config.model.device, config.parallel.ranks)
     with blame("vllm.server"):
         servers.resolve(config.vllm.server)

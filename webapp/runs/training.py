@@ -1,6 +1,7 @@
 """The job that trains a run: it resolves names, starts the trainer process, and stores what that reports."""
 
 import contextlib
+import shutil
 from pathlib import Path
 
 from rollouts.errors import blame
@@ -8,11 +9,10 @@ from trainer import events
 from trainer.config import RunConfig
 from trainer.process import TrainerProcess
 from webapp.datasets.actions import local_copy
-from webapp.gpus import local_gpus
 from webapp.home import local_models, run_folder
 from webapp.jobs import actions as jobs
 from webapp.jobs.claims import gpus_of
-from webapp.jobs.lease import DURATION, Lease
+from webapp.jobs.lease import DURATION, Cancelled, Lease
 from webapp.jobs.models import Job
 from webapp.jobs.tasks import JobFailed, JobKilled, JobPaused
 from webapp.runs import checkpoints, recording
@@ -28,6 +28,14 @@ def train(lease: Lease) -> None:
     run = lease.job.run
     assert run is not None
     assignment = _assignment(run, lease.job, _resume(run, lease) if lease.attempt > 1 else None)
+    try:
+        _follow(assignment, run, lease)
+    except Cancelled:
+        checkpoints.delete_leftovers(run)
+        raise
+
+
+def _follow(assignment: events.Assignment, run: Run, lease: Lease) -> None:
     with contextlib.closing(TrainerProcess(assignment)) as process:
         for event in process.events():
             lease.keep()
@@ -42,7 +50,7 @@ def train(lease: Lease) -> None:
 
 
 def _resume(run: Run, lease: Lease) -> Path | None:
-    checkpoint = checkpoints.newest_whole(run)
+    checkpoint = checkpoints.newest(run)
     with lease.held() as job:
         recording.rewind(run, checkpoint.step if checkpoint else None)
         start = (
@@ -66,7 +74,8 @@ def _assignment(run: Run, job: Job, checkpoint: Path | None) -> events.Assignmen
         model_folder=local_models().get(config.model.name),
         dataset_files={dataset.name: local_copy(dataset) for dataset in uploads},
         server=server,
-        gpus=gpus_of(job) if local_gpus() else None,
+        # Even none: were nvidia-smi to fail, torch would take a GPU that the job has not claimed.
+        gpus=gpus_of(job) if shutil.which("nvidia-smi") else None,
         resume_from=checkpoints.origin_of(run) if forked else checkpoint,
         forked=forked,
         silence_seconds=_SILENCE_SECONDS,

@@ -1,26 +1,41 @@
 """Refuses a server that would sample from something other than the policy."""
 
+import time
+
 import torch
 
 from rollouts.episode import Tokens, TokenSpan
 from rollouts.errors import FieldRefusal
+from trainer.events import Emit, Log
 from trainer.layouts import Layout
 from trainer.ranks import Ranks
-from trainer.samplers.vllm.replicas import Replica, Weights
+from trainer.samplers.vllm.replicas import Replica, Unavailable, Weights
 from trainer.samplers.vllm.sampler import WHOLE_DISTRIBUTION, VllmSampler
 
 _TEMPERATURE = 2.0
 """Far from 1, so that logprobs which ignore the temperature stand out."""
 _TOKENS = 12
+_TRIES = 3
 _TOLERANCE = 0.2
 """Room for bfloat16 on either side."""
 
 
 @torch.no_grad()
 def check_replicas(
-    sampler: VllmSampler, layout: Layout, ranks: Ranks, prompt: list[int], context: int
+    sampler: VllmSampler, layout: Layout, ranks: Ranks, prompt: list[int], context: int, emit: Emit
 ) -> None:
-    samples = {one.url: _sample(one, sampler.published[-1], prompt, context) for one in sampler.replicas}
+    """One that does not answer is left out, so a run that outlived a replica can also resume without it."""
+    samples, failures = {}, []
+    for replica in sampler.replicas:
+        try:
+            samples[replica.url] = _sample_patiently(replica, sampler.published[-1], prompt, context)
+        except Unavailable as failure:
+            failures.append(failure)
+    if failures and not samples:
+        raise failures[0]
+    for cause in failures:
+        emit(Log(text=f"A replica is left out until the run next resumes, because {cause}."))
+    sampler.replicas = [replica for replica in sampler.replicas if replica.url in samples]
     for url, tokens in ranks.gather(samples)[0].items():
         own = layout.logprobs([tokens], _TEMPERATURE)[0]
         if (gap := (own - own.new_tensor(tokens.logprobs)).abs().mean().item()) > _TOLERANCE:
@@ -30,6 +45,15 @@ def check_replicas(
                 "full weights"
             )
             raise FieldRefusal({"vllm.server": problem})
+
+
+def _sample_patiently(replica: Replica, weights: Weights, prompt: list[int], context: int) -> Tokens:
+    for _ in range(_TRIES - 1):
+        try:
+            return _sample(replica, weights, prompt, context)
+        except Unavailable:
+            time.sleep(1)
+    return _sample(replica, weights, prompt, context)
 
 
 def _sample(replica: Replica, weights: Weights, prompt: list[int], context: int) -> Tokens:

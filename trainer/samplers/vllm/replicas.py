@@ -1,6 +1,7 @@
 """One vLLM server, brought up to the wanted weights just before it samples with them."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ from trainer.failures import SamplerFailed
 
 ADAPTER_PREFIX = "turnlens-"
 _CACHE_RESETS = 20
+_LISTING_SECONDS = 30
+_SHORTEST_REST, _LONGEST_REST = 5, 600
 
 
 class Unavailable(SamplerFailed):
@@ -46,22 +49,25 @@ class Replica:
         )
         self._changed = threading.Condition()
         self._loaded: set[Weights] = set()
+        self._listing_seconds = min(timeout, _LISTING_SECONDS)
+        self._failure, self._failed_at, self._rests_until = "", -math.inf, -math.inf
+
+    @property
+    def is_resting(self) -> bool:
+        """It failed lately, so another is the better choice."""
+        return time.monotonic() < self._rests_until
 
     def models(self) -> list[dict[str, Any]]:
         """The base model, and then any adapters."""
         try:
-            return list(self._request("GET", "/v1/models").json()["data"])
+            return list(self._request("GET", "/v1/models", seconds=self._listing_seconds).json()["data"])
         except (ValueError, KeyError, TypeError) as error:
             raise SamplerFailed(f"{self.url} does not answer as vLLM does") from error
 
     def complete(self, weights: Weights, body: Mapping[str, Any]) -> list[tuple[int, float]]:
         """Each sampled token with its logprob."""
-        try:
-            with self._serving(weights) as model:
-                answer = self._request("POST", "/v1/completions", {**body, "model": model})
-        except Unavailable:
-            self._loaded = set()  # it may have restarted
-            raise
+        with self._serving(weights) as model:
+            answer = self._request("POST", "/v1/completions", {**body, "model": model})
         choice = answer.json()["choices"][0]
         if not choice.get("token_ids"):
             raise Unavailable(
@@ -71,15 +77,24 @@ class Replica:
 
     def unload_deleted(self) -> None:
         """Also what killed runs left. One that cannot be reached now is cleared by a later call."""
+        if self.is_resting:
+            return
         with contextlib.suppress(SamplerFailed), self._changed:
             self._loaded = {weights for weights in self._loaded if weights.folder.exists()}
             for model in self.models():
                 if model["id"].startswith(ADAPTER_PREFIX) and not Path(model["root"]).exists():
                     self._request("POST", "/v1/unload_lora_adapter", {"lora_name": model["id"]})
 
+    def _share_failure_since(self, asked: float) -> None:
+        """Otherwise the threads that queued behind it would each wait out a time-out in turn."""
+        if self._failed_at > asked:
+            raise Unavailable(self._failure)
+
     @contextlib.contextmanager
     def _serving(self, weights: Weights) -> Iterator[str]:
+        asked = time.monotonic()
         with self._changed:
+            self._share_failure_since(asked)
             if weights not in self._loaded and all(model["id"] != weights.name for model in self.models()):
                 body = {"lora_name": weights.name, "lora_path": str(weights.folder)}
                 self._load(
@@ -94,9 +109,25 @@ class Replica:
         except Missing as error:
             raise SamplerFailed(f"{error}. It needs {needs}, and must see the run's folder") from error
 
-    def _request(self, method: str, route: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
+    def _request(
+        self, method: str, route: str, body: Mapping[str, Any] | None = None, seconds: float | None = None
+    ) -> httpx.Response:
+        began = time.monotonic()
         try:
-            answer = self._http.request(method, route, json=body)
+            return self._send(method, route, body, seconds)
+        except Unavailable as error:
+            self._loaded = set()  # it may have restarted
+            self._failure, self._failed_at = str(error), time.monotonic()
+            # Finding out that it is still away then takes about a tenth of the time.
+            rest = min(max(10 * (self._failed_at - began), _SHORTEST_REST), _LONGEST_REST)
+            self._rests_until = self._failed_at + rest
+            raise
+
+    def _send(
+        self, method: str, route: str, body: Mapping[str, Any] | None, seconds: float | None
+    ) -> httpx.Response:
+        try:
+            answer = self._http.request(method, route, json=body, timeout=seconds or self._http.timeout)
         except httpx.TransportError as error:
             raise Unavailable(f"{self.url} did not answer ({type(error).__name__})") from error
         if answer.is_success:
@@ -117,15 +148,17 @@ class FullWeightsReplica(Replica):
 
     @contextlib.contextmanager
     def _serving(self, weights: Weights) -> Iterator[str]:
+        asked = time.monotonic()
         with self._changed:
             if self._newest is None or weights.version > self._newest.version:
                 self._newest = weights
             # The prefix cache cannot be reset while a request holds part of it.
             self._changed.wait_for(lambda: self._newest in self._loaded or not self._in_flight)
+            self._changed.notify_all()
+            self._share_failure_since(asked)
             if self._newest not in self._loaded:
                 self._reload(self._newest)
             self._in_flight += 1
-            self._changed.notify_all()
         try:
             yield self._model
         finally:

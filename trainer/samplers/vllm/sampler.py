@@ -111,10 +111,14 @@ class VllmSampler:
             if self._closed.is_set():
                 break
             try:
-                return self.replicas[(home + attempt) % len(self.replicas)].complete(weights, body)
+                return self._choose(home + attempt).complete(weights, body)
             except Unavailable as error:
                 if attempt == self._retries:
                     raise SamplerFailed(f"{error}, on the last of {attempt + 1} tries") from error
             rounds, untried = divmod(attempt + 1, len(self.replicas))
             self._closed.wait(0 if untried else min(2.0 ** (rounds - 1), _LONGEST_PAUSE))
         raise SamplerFailed("the run has ended")
+
+    def _choose(self, turn: int) -> Replica:
+        able = [replica for replica in self.replicas if not replica.is_resting] or self.replicas
+        return able[turn % len(able)]

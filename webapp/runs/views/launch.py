@@ -37,7 +37,8 @@ def launch(request: UserRequest, project_id: UUID | None = None) -> HttpResponse
 @require_http_methods(["GET", "POST"])
 def fork(request: UserRequest, run_id: UUID, step: int) -> HttpResponse:
     parent = find_run(request, run_id, Role.LAUNCHER)
-    get_object_or_404(parent.checkpoints.all(), step=step)
+    if request.method == "GET":  # one that is deleted while the form is filled in must not cost the input
+        get_object_or_404(parent.checkpoints.all(), step=step)
     values = parent.config | ({"steps": 2 * step} if step >= parent.config["steps"] else {})
     start = partial(launching.fork, parent, step, request.user)
     return _form(request, parent.project, values, start, {"parent": parent, "step": step})
@@ -75,6 +76,8 @@ def _form(
             )
         except FieldRefusal as refusal:
             form.refuse(refusal)
+        except Refusal as refusal:
+            form.add_error(None, str(refusal))
     return _page(request, project, form, context)
 
 
