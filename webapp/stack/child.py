@@ -1,6 +1,7 @@
 """One supervised process of the stack, and the entry point that runs inside it."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -81,10 +82,17 @@ def _serve(descriptor: str) -> None:
     import socket
 
     import uvicorn
+    from django.urls import get_resolver
+
+    from webapp.asgi import application
+
+    # With all the code loaded and set aside, a full collection no longer stalls a page to look through it.
+    get_resolver().resolve("/")
+    gc.freeze()
 
     # No access log: a sign-in link must not be written down.
     config = uvicorn.Config(
-        "webapp.asgi:application",
+        application,
         lifespan="off",
         access_log=False,
         ws_max_size=4096,

@@ -120,7 +120,7 @@ class EpisodeFilter(forms.Form):
             episodes = episodes.alias(total=self._score())
             bounds = (("score_min", "total__gte"), ("score_max", "total__lte"))
             conditions |= {lookup: wanted[key] for key, lookup in bounds if key in wanted} or {
-                "total__isnull": False
+                "score_totals__has_key": wanted["score"]
             }
         return episodes.filter(**conditions)
 
