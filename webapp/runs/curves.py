@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from django.db.models import FloatField
+from django.db.models import FloatField, Q
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast
 
@@ -33,14 +33,10 @@ def training_curves(run: Run) -> dict[str, Any]:
     fitting = (size for size in SPAN_SIZES if 2 * run.step / size <= MAX_POINTS)
     block_size = 1 if run.step <= MAX_POINTS else next(fitting, SPAN_SIZES[-1])
     points: list[Point] = []
-    reached = 0
-    # The steps past the last whole block come from ever smaller blocks.
-    for size in (size for size in (*SPAN_SIZES[::-1], 1) if size <= block_size):
-        for last, block in _blocks(run, size, reached, run.step):
-            if size > 1:
-                points.append((last - size + 1, {name: pair[0] for name, pair in block.items()}))
-            points.append((last, {name: pair[-1] for name, pair in block.items()}))
-            reached = last
+    for size, last, block in _cover(run, block_size):
+        if size > 1:
+            points.append((last - size + 1, {name: pair[0] for name, pair in block.items()}))
+        points.append((last, {name: pair[-1] for name, pair in block.items()}))
     names = sorted(set().union(*(values for _, values in points)))
     columns = {name: [values.get(name) for _, values in points] for name in names}
     return {"block": block_size, "step": [step for step, _ in points], "metrics": columns}
@@ -66,6 +62,17 @@ def _thinned(rows: Sequence[tuple[Any, ...]], size: int) -> list[tuple[Any, ...]
         known = ([value for value in column if value is not None] for column in columns)
         thinned += zip(*(_extremes(values) if values else (None, None) for values in known), strict=True)
     return [*thinned, *rows[whole:]]
+
+
+def _cover(run: Run, block_size: int) -> list[tuple[int, int, Extremes]]:
+    """Size, last step and extremes. The steps past the last whole block come from ever smaller blocks."""
+    wanted, reached = Q(), 0
+    for size in reversed(SPAN_SIZES):
+        until = run.step // size * size if size <= block_size else 0
+        wanted |= Q(size=size, last__gt=reached, last__lte=until)
+        reached = until
+    spans = run.spans.filter(wanted).order_by("last").values_list("size", "last", "extremes")
+    return [*spans, *((1, last, block) for last, block in _blocks(run, 1, reached, run.step))]
 
 
 def _blocks(run: Run, size: int, after: int, until: int) -> list[tuple[int, Extremes]]:
