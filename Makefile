@@ -9,7 +9,7 @@ run: setup
 	@exec $(BIN)/turnlens up --port $(PORT)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # With TURNLENS_VLLM set, these use that vLLM. Otherwise an unofficial CPU build is installed for them.
 test-vllm: setup $(if $(TURNLENS_VLLM),,.venv-vllm/installed)
