@@ -25,6 +25,8 @@ def open_scratch_database():
     atexit.register(resources.close)
     os.environ["TURNLENS_HOME"] = str(resources.enter_context(scratch_home()))
     resources.enter_context(open_database())
+    # pytest's workers would inherit it, and set Django up on this database before they had their own.
+    del os.environ["DJANGO_SETTINGS_MODULE"]
 
 
 # On import rather than in a hook: pytest may load other conftest files, which import models, before any hook.
