@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 .PHONY: run test test-vllm setup lint lock drill
 .PHONY: bench-demo bench-loop bench-pages bench-trainer bench-estimators bench-judge bench-coverage bench-scan
-.PHONY: bench-ingest bench-import bench-recipes
+.PHONY: bench-ingest bench-import bench-recipes bench-eval
 
 run: setup
 	@exec $(BIN)/turnlens up --port $(PORT)
@@ -51,6 +51,9 @@ bench-loop: setup
 
 bench-recipes: setup
 	$(BIN)/python -m benchmarks.recipes $(ARGS)
+
+bench-eval: setup
+	$(BIN)/python -m benchmarks.evaluation $(ARGS)
 
 bench-pages: setup
 	$(BIN)/python -m benchmarks.pages $(ARGS)
