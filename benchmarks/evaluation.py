@@ -24,7 +24,7 @@ SEARCH = {
     "strategies.best_of_n": {"paths": 4, "judge": "supported"},
     "strategies.plan_first": {"paths": 3, "judge": "supported"},
     "strategies.aggregate": {"paths": 4},
-    "strategies.debate": {"agents": 3, "rounds": 1},
+    "strategies.debate": {"agents": 3, "rounds": 2},
 }
 THINKING = {"evaluation": {"tasks": 32, "samples": 2, "with_base": False, "thinking_budgets": [8, 24, 48]}}
 
