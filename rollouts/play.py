@@ -1,13 +1,13 @@
 """Plays one episode, a turn at a time. Whoever samples the text decides how episodes are batched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from pydantic import Field, JsonValue, TypeAdapter
 
 from rollouts.dialects import Action, Dialect, Request, split_reasoning
-from rollouts.environments import Environment, Observation
-from rollouts.episode import Episode, Message, StopReason, Task, ToolCall, Turn
+from rollouts.environments import Environment, Observation, OutsideLoop
+from rollouts.episode import Episode, Message, StopReason, Task, ToolCall, ToolDefinition, Turn
 from rollouts.settings import Settings
 from rollouts.text import well_formed
 from rollouts.tools import ToolError, ToolUnavailable
@@ -38,9 +38,8 @@ class Playthrough:
         self._tools = environment.all_tools(task, self._scene)
         self._broken, self._fault = False, ""
         self.concurrent = environment.plays_at_once
-        definitions = [tool.definition for tool in self._tools.values()]
-        opening = dialect.opening(adapt(environment.opening(self._started(task))), definitions)
-        self.episode = Episode(messages=opening, tools=definitions)
+        opening, definitions = self._begin(task, environment)
+        self.episode = Episode(messages=dialect.opening(adapt(opening), definitions), tools=definitions)
         self.stop_strings = [
             *dialect.stop_strings(definitions),
             *(f"</{tag}>" for tag in environment.final_tags),
@@ -65,18 +64,16 @@ class Playthrough:
     def act(self, reasoning: str, action: Action, *, cut_off: bool = False) -> list[Message]:
         turn = Turn(index=len(self.episode.turns), reasoning=reasoning, text=action.text)
         self.episode.turns.append(turn)
-        for request in action.requests:
-            turn.tool_calls.append(self._run(request))
-        seen = None if action.requests else self._observe(turn)
+        end = self._answer(turn, action.requests, cut_off)
         if self._broken:
             self.stop(StopReason.ERROR)
-        elif seen and seen.done:
-            self.stop(StopReason.COMPLETED)
-        elif not action.requests and not seen:
-            self.stop(StopReason.TOKEN_LIMIT if cut_off else StopReason.COMPLETED)
+        elif end:
+            unanswered = cut_off and not turn.tool_calls and not turn.replies
+            self.stop(StopReason.TOKEN_LIMIT if unanswered and end is StopReason.COMPLETED else end)
         elif len(self.episode.turns) >= self._limits.max_turns:
             self.stop(StopReason.TURN_LIMIT)
-        return turn.replies or self._dialect.results(turn.tool_calls)
+        answered = [call for call in turn.tool_calls if call.result is not None]
+        return [*self._dialect.results(answered), *turn.replies]
 
     def stop(self, reason: StopReason) -> None:
         if self.over:
@@ -88,6 +85,26 @@ class Playthrough:
         if self._fault:
             self.episode.state = {"error": self._fault}
         self.episode.stop_reason = reason
+
+    def _begin(self, task: Task, environment: Environment) -> tuple[list[Message], list[ToolDefinition]]:
+        if isinstance(self._scene, OutsideLoop):
+            with self._guarded():
+                return self._scene.begin()
+        return environment.opening(self._started(task)), [tool.definition for tool in self._tools.values()]
+
+    def _answer(self, turn: Turn, requests: Sequence[Request], cut_off: bool) -> StopReason | None:
+        """Why that turn was the last, if it was."""
+        if isinstance(self._scene, OutsideLoop):
+            turn.tool_calls = [_written(request) for request in requests]
+            with self._guarded():
+                return self._scene.step(turn, requests, cut_off)
+            return StopReason.ERROR
+        for request in requests:
+            turn.tool_calls.append(self._run(request))
+        if requests:
+            return None
+        seen = self._observe(turn)
+        return None if seen and not seen.done else StopReason.COMPLETED
 
     def _started(self, task: Task) -> Task:
         with self._guarded():
@@ -111,7 +128,7 @@ class Playthrough:
             self._broken, self._fault = True, well_formed(f"{type(error).__name__}: {error}")
 
     def _run(self, request: Request) -> ToolCall:
-        call = ToolCall(name=well_formed(request.name), arguments=well_formed(request.text))
+        call = _written(request)
         try:
             call.result = well_formed(self._result(request))
         except (ToolError, ToolUnavailable) as error:
@@ -127,3 +144,7 @@ class Playthrough:
         if request.name not in self._tools:
             raise ToolError(f"there is no such tool; use {', '.join(self._tools)}")
         return self._tools[request.name](request.arguments)
+
+
+def _written(request: Request) -> ToolCall:
+    return ToolCall(name=well_formed(request.name), arguments=well_formed(request.text))

@@ -80,6 +80,14 @@ def _add_eval(commands: Any) -> None:
     parser.add_argument("--output", type=Path, help="a new folder for the episodes")
     parser.add_argument("--json", action="store_true", help="write a line for each condition")
 
+    summary = "serve an environment of the verifiers library, to evaluate on"
+    serve = _command(commands, "serve-verifiers", "verifiers:serve", summary)
+    serve.add_argument("source", metavar="TASKSET|FILE.toml", help="an installed one, or a file for vf-eval")
+    serve.add_argument("--set", action="append", default=[], metavar="env.a=v", help="change a setting")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=_port, default=8100, help="0 takes any free one (default: 8100)")
+    serve.add_argument("--key-from", metavar="VARIABLE", help="the environment variable that holds a key")
+
 
 def _add_transfers(commands: Any) -> None:
     into = _command(commands, "import", "transfers:import_files", "import transcripts or an exported run")

@@ -8,8 +8,9 @@ from typing import ClassVar, Self
 from pydantic import JsonValue, PrivateAttr
 
 from rollouts.datasets.table import Table
+from rollouts.dialects import Request
 from rollouts.environment_servers import Connection, EnvironmentServer
-from rollouts.episode import Episode, Message, Split, Task, ToolDefinition
+from rollouts.episode import Episode, Message, Split, StopReason, Task, ToolDefinition, Turn
 from rollouts.errors import FieldRefusal, Refusal, blame
 from rollouts.mcp_servers import McpServer
 from rollouts.rewards import Grade
@@ -47,6 +48,18 @@ class Scene:
     def finish(self) -> Mapping[str, JsonValue]:
         """Called once the episode is over. The result is stored as its `state`, for rewards to read."""
         return {}
+
+
+class OutsideLoop(Scene):
+    """A scene whose other side runs the tools and decides when the episode ends, so it takes whole turns."""
+
+    @abstractmethod
+    def begin(self) -> tuple[list[Message], list[ToolDefinition]]:
+        """The opening and the tools, in place of the environment's."""
+
+    @abstractmethod
+    def step(self, turn: Turn, requests: Sequence[Request], cut_off: bool) -> StopReason | None:
+        """Gives the turn its results and replies, and says why it was the last, if it was."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rollouts.formats.chat import episode_of
 from rollouts.formats.fields import first_of, object_at
 from rollouts.importing import limits
 
-_STOPS = {
+STOPS = {
     "max_turns": StopReason.TURN_LIMIT,
     "max_output_tokens": StopReason.TOKEN_LIMIT,
     "max_input_tokens": StopReason.CONTEXT_LIMIT,
@@ -108,7 +108,7 @@ def _stop_reason(trace: Json, record: Json) -> StopReason:
     answered = [call for call in trace.get("calls") or () if not call.get("error")]
     cut = answered and answered[-1].get("finish_reason") == "length"
     otherwise = StopReason.TOKEN_LIMIT if cut else StopReason.COMPLETED
-    return _STOPS.get(fields.as_text(trace.get("stop_condition")), otherwise)
+    return STOPS.get(fields.as_text(trace.get("stop_condition")), otherwise)
 
 
 def _scores(trace: Json) -> list[Score]:

@@ -56,7 +56,7 @@ def evaluation_of(arguments: Namespace) -> Assignment:
         raise Refusal("--checkpoint goes with a preset or a file, not with another checkpoint")
     saved = read_manifest(checkpoint) if checkpoint else None
     values, folder = (saved.config, Path.cwd()) if saved and whole else _read_source(arguments.source)
-    values = _with_settings(values | ({"model": saved.config["model"]} if saved else {}), arguments.set)
+    values = with_settings(values | ({"model": saved.config["model"]} if saved else {}), arguments.set)
     given = _take_servers(values)
     config = EvaluationConfig.of(values)
     if saved:
@@ -88,10 +88,10 @@ def _resolved(config: RunConfig, given: dict[str, Any], folder: Path, checkpoint
 def read_values(source: str, settings: list[str]) -> tuple[dict[str, Any], Path]:
     """A preset or file with each `--set` applied, and the folder that paths in it are relative to."""
     values, folder = _read_source(source)
-    return _with_settings(values, settings), folder
+    return with_settings(values, settings), folder
 
 
-def _with_settings(values: dict[str, Any], settings: list[str]) -> dict[str, Any]:
+def with_settings(values: dict[str, Any], settings: list[str]) -> dict[str, Any]:
     for setting in settings:
         values = presets.override(values, _parse_setting(setting))
     return values
@@ -150,8 +150,13 @@ def _read_source(source: str) -> tuple[dict[str, Any], Path]:
     path = Path(source)
     if source in presets.names() or (path.suffix.lower() != ".toml" and not path.is_file()):
         return presets.load(source), Path.cwd()
+    return presets.expand(read_toml(source)), path.parent
+
+
+def read_toml(source: str) -> dict[str, Any]:
+    path = Path(source)
     try:
-        return presets.expand(presets.parse_toml(decode_text(path.name, path.read_bytes()))), path.parent
+        return presets.parse_toml(decode_text(path.name, path.read_bytes()))
     except OSError as error:
         raise Refusal(f"cannot read {source}: {error.strerror}") from error
     except ValueError as error:

@@ -1,0 +1,44 @@
+"""`turnlens serve-verifiers`."""
+
+import asyncio
+import importlib.util
+import os
+import sys
+import uuid
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from rollouts.errors import Refusal, blame
+from webapp.commands.assignments import read_toml, secret, with_settings
+from webapp.stack import say
+
+
+def serve(arguments: Namespace) -> None:
+    if not importlib.util.find_spec("verifiers"):
+        raise Refusal("this needs the verifiers library: install Turnlens with its `verifiers` extra")
+    from rollouts.verifiers_server.app import Server
+    from rollouts.verifiers_server.loading import load_environment, load_tasks
+
+    with blame("--key-from"):
+        key = secret(arguments.key_from) if arguments.key_from else ""
+    if not key and arguments.host not in ("127.0.0.1", "localhost"):
+        raise Refusal("other machines could reach that address, so name a key with --key-from")
+    # Where verifiers finds no uv on the PATH, it downloads one.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    os.environ.setdefault("VF_RUN_ID", uuid.uuid4().hex)
+    values = with_settings(_values(arguments.source), arguments.set)
+    environment = load_environment(values.get("env", {}))
+    tasks = load_tasks(environment, values.get("select", {}))
+
+    def ready(port: int) -> None:
+        url = f"http://{arguments.host}:{port}"
+        say(f"Serving {len(tasks):,} tasks of {environment.config.env_id} at {url}")
+        say(f"To use it from the browser: turnlens env-server add NAME {url}")
+
+    asyncio.run(Server(environment, tasks, key).serve(arguments.host, arguments.port, ready))
+
+
+def _values(source: str) -> dict[str, Any]:
+    """Of a file for `vf-eval`, the model and sampling are passed over: they are the run's to choose."""
+    return read_toml(source) if source.lower().endswith(".toml") else {"env": {"taskset": {"id": source}}}
