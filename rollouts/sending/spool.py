@@ -14,11 +14,18 @@ from pydantic import BaseModel, ValidationError
 
 from rollouts.home import home
 
+VERSION = 1
+"""Of a spool's folder. Each batch has its own, for the server."""
+
 _ADDRESS = "address.json"
 _MOST_IN_MEMORY = 256_000_000
 
 
-class Address(BaseModel):
+class _Versioned(BaseModel):
+    version: int = VERSION
+
+
+class Address(_Versioned):
     url: str
     run: UUID
 
@@ -52,11 +59,10 @@ class Spool:
     def abandoned(cls, run: UUID | None = None) -> Iterator["Spool"]:
         """Those whose process is gone, the oldest first. Each is the caller's until `release`."""
         found = []
-        for path in (home() / "spool").glob(f"*/{_ADDRESS}"):
+        for path in _addresses(newer=False):
             with suppress(OSError, ValidationError):
-                found.append(
-                    (path.stat().st_mtime_ns, path.parent, Address.model_validate_json(path.read_bytes()))
-                )
+                address = Address.model_validate_json(path.read_bytes())
+                found.append((path.stat().st_mtime_ns, path.parent, address))
         for _, folder, address in sorted(found, key=lambda one: one[0]):
             if run in (None, address.run) and (spool := cls(folder, address))._take_over():
                 yield spool
@@ -99,7 +105,11 @@ class Spool:
             self.folder.mkdir(mode=0o700, exist_ok=True)
             self._lock.acquire()
         if not (self.folder / _ADDRESS).exists():
-            (self.folder / _ADDRESS).write_text(self.address.model_dump_json())
+            self._write_whole(_ADDRESS, self.address.model_dump_json().encode())
+        self._write_whole(name, body)
+
+    def _write_whole(self, name: str, body: bytes) -> None:
+        """A full disk must not leave half a file under its name."""
         (self.folder / "partial").write_bytes(body)
         (self.folder / "partial").rename(self.folder / name)
 
@@ -113,3 +123,17 @@ class Spool:
                 number, logged = map(int, path.stem.split("-"))
                 self.waiting.append(Waiting(number, logged))
         return True
+
+
+def of_later_versions() -> list[Path]:
+    """The folders that a newer Turnlens wrote. This one leaves them as they are."""
+    return [path.parent for path in _addresses(newer=True)]
+
+
+def _addresses(*, newer: bool) -> list[Path]:
+    found = []
+    for path in sorted((home() / "spool").glob(f"*/{_ADDRESS}")):
+        with suppress(OSError, ValidationError):
+            if (_Versioned.model_validate_json(path.read_bytes()).version > VERSION) == newer:
+                found.append(path)
+    return found

@@ -6,13 +6,14 @@ from contextlib import closing
 
 from rollouts.errors import Refusal
 from rollouts.sending.courier import Away, Courier
-from rollouts.sending.spool import Spool
+from rollouts.sending.spool import Spool, of_later_versions
 from rollouts.text import printable
 from webapp.stack import say
 
 
 def sync(arguments: Namespace) -> None:
-    failures, found = [], False
+    failures = [f"a newer Turnlens wrote {one}; run its `turnlens sync`" for one in of_later_versions()]
+    found = False
     for spool in Spool.abandoned():
         found |= bool(spool.waiting)
         spool.address.url = (arguments.url or spool.address.url).rstrip("/")
