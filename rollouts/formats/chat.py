@@ -9,7 +9,7 @@ from rollouts.episode import Episode, Message, StopReason, ToolCall, Turn
 from rollouts.errors import Refusal
 from rollouts.formats import Json
 from rollouts.formats.content import Content, call_of, content_of, text_of
-from rollouts.formats.fields import as_text, decoded, first_of, object_at, without
+from rollouts.formats.fields import as_text, decoded, first_of, importable, object_at, without
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -46,8 +46,8 @@ class Transcript:
     def episode(self, **fields: Any) -> Episode:
         """A file holds only episodes that are over, so one that names no other end has completed."""
         fields["stop_reason"] = fields.get("stop_reason") or StopReason.COMPLETED
-        if self._turn_fields:
-            fields["metadata"] = fields.get("metadata", {}) | {"turn_fields": self._turn_fields}
+        others = {"turn_fields": self._turn_fields} if self._turn_fields else {}
+        fields["metadata"] = importable(fields.get("metadata", {}) | others)
         return Episode(messages=self._opening, turns=self._turns, **fields)
 
     def _act(self, message: Json, content: Content, opening: bool) -> None:

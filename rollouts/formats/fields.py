@@ -9,8 +9,11 @@ from typing import Any
 from rollouts.episode import Advantage, Episode, Score, ScoreRole, Task, ToolDefinition
 from rollouts.errors import Refusal
 from rollouts.formats import Item, Json, Problem
+from rollouts.importing import limits
 
 SOURCE = "import"
+FREE_LEVELS = limits.DEPTH - 10
+"""Of nesting: what an import allows, less room for the line of a run's file around the value."""
 
 
 def as_text(value: Any) -> str:
@@ -27,6 +30,17 @@ def decoded(value: Any) -> Any:
         except (ValueError, RecursionError):
             pass
     return value
+
+
+def importable(value: Any, levels: int = FREE_LEVELS) -> Any:
+    """With any part that is nested too deeply for an import written as JSON text."""
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        return as_text(value)
+    if isinstance(value, dict):
+        return {key: importable(item, levels - 1) for key, item in value.items()}
+    return [importable(item, levels - 1) for item in value]
 
 
 def object_at(record: Json, *path: str) -> Json:

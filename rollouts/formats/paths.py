@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollouts.episode import Split
 from rollouts.formats import Json, Source
+from rollouts.importing.json_items import too_deep
 
 _SIDECAR_BYTES = 10 * 2**20
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
@@ -38,4 +39,4 @@ def sidecar_json(path: Path) -> Json:
         found = json.loads(sidecar_text(path))
     except (ValueError, RecursionError):
         return {}
-    return found if isinstance(found, dict) else {}
+    return found if isinstance(found, dict) and not too_deep(found) else {}

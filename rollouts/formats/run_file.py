@@ -12,6 +12,7 @@ from rollouts.formats import Entry, Format, Item, Json, Problem, Source
 
 NAME = "turnlens"
 VERSION = 1
+"""Unknown keys are refused, so a new field needs a new version, here or in the records of an episode."""
 
 _TOO_LARGE = 2**31 - 1
 Number = Annotated[int, Field(ge=0, lt=_TOO_LARGE)]
@@ -52,7 +53,7 @@ class RunLine(Record):
 
 class StepLine(Record):
     type: Literal["step"] = "step"
-    number: Number
+    step: Number
     attempt: Number = 1
     reward_version: Number = 1
     seconds: float = Field(ge=0, allow_inf_nan=False)
@@ -145,14 +146,23 @@ class RunFile(Format):
         return record.get("format") == NAME and record.get("type") == "run"
 
     def about(self, record: Json, source: Source) -> Json:
-        if record.get("version") != VERSION:
-            found = f"version {record.get('version')} of the format"
-            raise Refusal(f"{source.name} is in {found}, and this Turnlens reads {VERSION}; upgrade it")
+        version = record.get("version")
+        if not isinstance(version, int) or version < 1:
+            raise Refusal(f"{source.name}, line 1: its version must be a whole number, from 1")
+        if version > VERSION:
+            raise Refusal(
+                f"{source.name} is in version {version} of the format, and this Turnlens reads {VERSION}; "
+                "upgrade Turnlens"
+            )
         return record
 
     def records(self, items: Iterator[Item | Problem]) -> Iterator[Item | Problem]:
-        last = None
+        last, begun = None, False
         for last in items:
+            if isinstance(last, Item) and self.recognises(last.value):
+                if begun:
+                    raise Refusal(f"{last.place} begins a second run; import each run's file by itself")
+                begun = True
             yield last
         if isinstance(last, Item) and last.value.get("type") != "end":
             yield Problem("the end", "the file is cut short: it has no end line")

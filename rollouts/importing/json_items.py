@@ -166,7 +166,7 @@ def _cause(error: Exception) -> str:
 def _checked(place: str, value: Any, text: str) -> Iterator[Item | Problem]:
     if not text.isascii() and _UNDECODED.search(text):
         yield Problem(place, "it holds bytes that are not UTF-8; save the file as UTF-8")
-    elif _too_deep(value):
+    elif too_deep(value):
         yield Problem(place, _TOO_DEEP)
     else:
         yield from _unwrapped(place, value)
@@ -190,7 +190,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and "messages" not in value
 
 
-def _too_deep(value: Any) -> bool:
+def too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limits.DEPTH):
         children = chain.from_iterable(one.values() if isinstance(one, dict) else one for one in level)

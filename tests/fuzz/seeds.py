@@ -123,7 +123,7 @@ _EPISODE = {
 RUN_FILES = [
     lines(
         {"type": "run", "format": "turnlens", "version": 1, "tags": ["a"], "config": {}, **_RUN},
-        {"type": "step", "number": 1, "seconds": 1, "metrics": {"reward": 1}},
+        {"type": "step", "step": 1, "seconds": 1, "metrics": {"reward": 1}},
         {"type": "episode", **_EPISODE},
         {"type": "end", "episodes": 1},
     )

@@ -18,3 +18,7 @@ def verl_lines(step, *scores, output="Lima"):
         for n, one in enumerate(scores)
     )
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def nested(levels, inner):
+    return {"a": nested(levels - 1, inner)} if levels else inner

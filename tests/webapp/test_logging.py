@@ -8,10 +8,12 @@ from uuid import uuid4
 import pytest
 from django.utils import timezone
 
-from tests.support.chats import chat
+from tests.support.chats import chat, nested
 from tests.support.web import text_of
 from webapp.runs.models import Run
 from webapp.transcripts.models import Advantage
+from webapp.transfers.exporting import export
+from webapp.transfers.importing import import_file
 from webapp.transfers.senders import end_silent_runs
 
 
@@ -218,3 +220,24 @@ def test_a_pause_outlasts_a_silence_and_a_resume_outlasts_a_cancel(trainer, api)
 def test_a_bad_acknowledgement_costs_no_episode(trainer):
     answer = trainer.send(acknowledged=[{"number": 1, "step": 0}], groups=[group(0, 1)])
     assert (len(answer["refused"]), trainer.run.episode_count) == (1, 1)
+
+
+def test_a_logged_runs_own_export_does_not_undo_what_came_later(trainer, user, tmp_path):
+    trainer.send(groups=[group(1, 1)], steps=[{"step": 1}])
+    (tmp_path / "run.gz").write_bytes(b"".join(export(trainer.run)))
+    trainer.send(steps=[{"step": 1, "metrics": {"loss": 9}}])
+    assert import_file(trainer.run.project, user, tmp_path / "run.gz") == [trainer.run]
+    assert trainer.steps[1]["loss"] == 9
+
+
+def test_a_batch_of_a_later_version_is_refused_as_such(trainer):
+    answer = trainer.post(version=2, unheard_of=1)
+    assert (answer.status_code, list(answer.json()["fields"])) == (422, ["version"])
+    assert "upgrade the server" in answer.json()["error"]
+    assert not Run.objects.exists()
+
+
+def test_metadata_nested_as_deeply_as_a_batch_allows_is_kept(trainer):
+    answer = trainer.send(groups=[group(1, 1, metadata=nested(levels, 1)) for levels in (255, 256)])
+    assert len(answer["refused"]) == 1
+    assert trainer.run.episodes.get().metadata == nested(90, json.dumps(nested(165, 1)))

@@ -6,8 +6,9 @@ import json
 import pytest
 from asgiref.sync import async_to_sync
 
-from rollouts.episode import Score, Tokens, TokenSpan
+from rollouts.episode import Score, Tokens, TokenSpan, ToolDefinition
 from rollouts.errors import Refusal
+from tests.support.chats import nested
 from tests.support.records import episode, group
 from tests.support.rows import flag, make_member, make_project
 from webapp.audit.models import Entry
@@ -22,6 +23,7 @@ from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Episode, Task, TokenArrays
 from webapp.transfers.exporting import export
 from webapp.transfers.importing import import_file
+from webapp.transfers.models import Provenance
 
 TOKENS = Tokens(ids=[5, 6, 7], spans=[TokenSpan(turn=0, start=1, logprobs=[-0.5, -2])], pieces=list("abc"))
 
@@ -136,9 +138,42 @@ def test_a_file_that_is_cut_short_keeps_what_it_has_and_says_so(file, elsewhere,
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"version": 2}, "version 2.*upgrade"), ({"config": {"detectors": []}}, "line 1: config.detectors")],
+    [
+        ({"version": 2, "unheard_of": 1}, "version 2.*upgrade Turnlens"),
+        ({"version": None}, "line 1: its version must be a whole number"),
+        ({"config": {"detectors": []}}, "line 1: config.detectors"),
+    ],
 )
 def test_a_header_that_cannot_be_used_is_refused(file, elsewhere, user, change, cause):
     with pytest.raises(Refusal, match=cause):
         import_file(elsewhere, user, rewritten(file, lambda lines: lines[0].update(change)))
     assert not elsewhere.runs.exists()
+
+
+def test_two_runs_in_one_file_are_refused(file, elsewhere, user):
+    second = len(lines_in(file.read_bytes())) + 1
+    file.write_bytes(file.read_bytes() * 2)
+    with pytest.raises(Refusal, match=f"line {second} begins a second run"):
+        import_file(elsewhere, user, file)
+    assert not elsewhere.runs.exists()
+
+
+def test_steps_and_evaluations_name_their_step_alike(file):
+    assert [(line["type"], line["step"]) for line in lines_in(file.read_bytes())[1:3]] == [
+        ("step", 1),
+        ("evaluation", 0),
+    ]
+
+
+def test_what_is_nested_too_deeply_to_import_is_written_as_text(run, user, tmp_path):
+    deep = nested(250, 1)
+    tools = [ToolDefinition(name="search", parameters=deep)]
+    sent = group(episode(metadata=deep, state=deep).model_copy(update={"tools": tools}))
+    sent.task = sent.task.model_copy(update={"grading": deep})
+    ingest(run, [sent])
+    Provenance.objects.create(run=run, format="client", about=deep)
+    (tmp_path / "run.gz").write_bytes(b"".join(export(run)))
+    (copy,) = import_file(make_project(), user, tmp_path / "run.gz")
+    row = copy.episodes.get()
+    kept = [row.metadata, row.state, row.task.grading, row.opening.tools[0]["parameters"]]
+    assert [*kept, copy.provenance.about] == [nested(90, json.dumps(nested(160, 1)))] * 5

@@ -3,12 +3,13 @@
 import zlib
 from collections.abc import Iterator
 
-from django.db.models import Prefetch, Q, QuerySet
+from django.db.models import F, Prefetch, Q, QuerySet
 from django.utils.text import slugify
 
 from rollouts import episode as records
 from rollouts import registry
 from rollouts.formats import run_file
+from rollouts.formats.fields import importable
 from webapp.behaviours.models import Finding
 from webapp.review.models import Annotation, Label, Revision
 from webapp.runs.models import Run
@@ -35,7 +36,7 @@ def export(run: Run, *, tokens: bool = True) -> Iterator[bytes]:
 
 def lines_of(run: Run, *, tokens: bool = True) -> Iterator[run_file.Line]:
     yield _run_line(run)
-    for step in run.steps.order_by("number"):
+    for step in run.steps.annotate(step=F("number")).order_by("number"):
         yield run_file.StepLine.model_validate(step, from_attributes=True)
     for evaluation in run.evaluations.order_by("step"):
         yield run_file.EvaluationLine.model_validate(evaluation, from_attributes=True)
@@ -56,7 +57,7 @@ def _run_line(run: Run) -> run_file.RunLine:
         # Elsewhere nothing logs to it, so it is a record like any other tool's.
         kind=Run.Kind.IMPORT if run.kind == Run.Kind.LOGGED else run.kind,
         experiment=run.experiment.name,
-        about=run.provenance.about if hasattr(run, "provenance") else {},
+        about=importable(run.provenance.about) if hasattr(run, "provenance") else {},
         parent=run.parent_id,
         labels=[
             run_file.Label.model_validate(one, from_attributes=True) for one in Label.objects.filter(used)
@@ -88,6 +89,9 @@ def _with_everything(episodes: QuerySet[Episode], tokens: bool) -> QuerySet[Epis
 
 def _episode_line(row: Episode, tokens: bool) -> run_file.EpisodeLine:
     episode = episode_record(row)
+    episode.metadata, episode.state = map(importable, (episode.metadata, episode.state))
+    for tool in episode.tools:
+        tool.parameters = importable(tool.parameters)
     episode.scores = [one.as_record() for one in sorted(row.scores.all(), key=lambda one: one.id)]
     advantages = sorted(row.advantages.all(), key=lambda one: one.turn)
     episode.advantages = [records.Advantage.model_validate(one, from_attributes=True) for one in advantages]
@@ -105,10 +109,10 @@ def _episode_line(row: Episode, tokens: bool) -> run_file.EpisodeLine:
 def _group(episode: Episode) -> records.Group | None:
     if (group := episode.group) is None:
         return None
+    task = task_record(episode)
+    task.grading = importable(task.grading)
     plain = ("step", "split", "policy_version", "trained", "skip_reason")
-    return records.Group(
-        id=group.uuid, task=task_record(episode), **{one: getattr(group, one) for one in plain}
-    )
+    return records.Group(id=group.uuid, task=task, **{one: getattr(group, one) for one in plain})
 
 
 def _annotation(row: Annotation) -> run_file.Annotation:

@@ -38,11 +38,20 @@ def read_batch(body: Any) -> tuple[Batch, list[str]]:
     """With the cause for each group and step that is left out."""
     problems: list[str] = []
     if isinstance(body, dict):
+        _check_version(body.get("version"))
         for key, model in (("groups", LoggedGroup), ("steps", LoggedStep), ("acknowledged", Acknowledgement)):
             if isinstance(body.get(key), list):
                 body = body | {key: _valid(model, key, body[key], problems)}
     with blame(""):
         return Batch.model_validate(body), problems
+
+
+def _check_version(version: object) -> None:
+    """Before the rest, whose new fields would bury the cause."""
+    if isinstance(version, int) and version > (known := Batch.model_fields["version"].default):
+        raise FieldRefusal(
+            {"version": f"this server reads batches up to version {known}; upgrade the server"}
+        )
 
 
 def _valid(model: type[Part], key: str, items: list[Any], problems: list[str]) -> list[Part]:

@@ -45,7 +45,7 @@ def restore(
     file, header = files[0], _header(files[0])
     with progress.writing():
         run, rename = _run_for(project, user, file, header, experiment or header.experiment)
-        if not hasattr(run, "provenance"):
+        if not Provenance.objects.filter(run=run, format=run_file.NAME).exists():
             return run, 0  # it was exported from here
         labels = labels_for(project, header.labels)
     steps: list[Step] = []
@@ -115,7 +115,9 @@ def _episode_lines(
         if isinstance(line, run_file.EpisodeLine):
             yield line
         elif isinstance(line, run_file.StepLine):
-            steps.append(Step(run=run, **clean_json(line.model_dump(exclude={"type"}))))
+            steps.append(
+                Step(run=run, number=line.step, **clean_json(line.model_dump(exclude={"type", "step"})))
+            )
         elif isinstance(line, run_file.EvaluationLine):
             evaluations.append(Evaluation(run=run, **clean_json(line.model_dump(exclude={"type"}))))
 
