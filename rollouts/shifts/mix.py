@@ -9,7 +9,7 @@ Cells = Mapping[Hashable, tuple[int, float]]
 
 
 @dataclass(frozen=True)
-class Split:
+class Decomposition:
     """The three parts add up to the whole change."""
 
     within: float
@@ -22,7 +22,7 @@ class Split:
     """The share of episodes whose kind both stretches have."""
 
 
-def split_by_kind(before: Cells, after: Cells) -> Split:
+def split_by_kind(before: Cells, after: Cells) -> Decomposition:
     """Kitagawa's decomposition (1955), with each kind's mean measured from the midpoint of the two means."""
     first, second = _shares(before), _shares(after)
     middle = math.fsum(share * mean for side in (first, second) for share, mean in side.values()) / 2
@@ -31,7 +31,7 @@ def split_by_kind(before: Cells, after: Cells) -> Split:
     def alone(side: dict[Hashable, tuple[float, float]], other: Mapping[Hashable, object]) -> float:
         return math.fsum(share * (mean - middle) for kind, (share, mean) in side.items() if kind not in other)
 
-    return Split(
+    return Decomposition(
         within=math.fsum((w1 + w2) / 2 * (m2 - m1) for (w1, m1), (w2, m2) in pairs),
         shares=math.fsum((w2 - w1) * ((m1 + m2) / 2 - middle) for (w1, m1), (w2, m2) in pairs),
         unshared=alone(second, first) - alone(first, second),

@@ -15,7 +15,7 @@ from rollouts.episode import StopReason
 from rollouts.measures import Result
 from rollouts.measures.means import rise
 from rollouts.shifts import traits
-from rollouts.shifts.mix import Split, split_by_kind
+from rollouts.shifts.mix import Decomposition, split_by_kind
 from webapp.behaviours.definitions import Definition
 from webapp.behaviours.models import Finding
 from webapp.behaviours.rates import in_training
@@ -54,7 +54,7 @@ class Shift:
     total: Row
     change: Result
     """With each group as one draw, so its interval is what the luck of tasks and samples could do."""
-    splits: dict[str, Split]
+    splits: dict[str, Decomposition]
 
 
 def stretch(run: Run, first: int, last: int) -> QuerySet[Episode]:
