@@ -15,23 +15,19 @@ logger = logging.getLogger("turnlens")
 
 _TASK_COLUMNS = ("task_id", "id", "example_id", "problem_id")
 _SETTINGS = (
-    *(
-        "learning_rate",
-        "beta",
-        "epsilon",
-        "epsilon_high",
-        "loss_type",
-        "scale_rewards",
-        "temperature",
-        "seed",
-    ),
-    *(
-        "num_generations",
-        "num_iterations",
-        "max_completion_length",
-        "max_steps",
-        "multi_objective_aggregation",
-    ),
+    "learning_rate",
+    "beta",
+    "epsilon",
+    "epsilon_high",
+    "loss_type",
+    "scale_rewards",
+    "temperature",
+    "seed",
+    "num_generations",
+    "num_iterations",
+    "max_completion_length",
+    "max_steps",
+    "multi_objective_aggregation",
 )
 """Named one by one, since the whole config can hold a token for the hub."""
 
@@ -159,14 +155,13 @@ class _Watcher:
         for (episode, _), values in zip(rows, rewards.tolist(), strict=True):
             self._pay(episode, values)
         for start in range(0, len(rows), size):
+            row = rows[start][1]
             self._client.log_group(
                 [episode for episode, _ in rows[start : start + size]],
                 step=done + 1 if training else done,
                 split="train" if training else "eval",
-                task=next(
-                    (row for key in _TASK_COLUMNS if (row := rows[start][1].get(key)) is not None), None
-                ),
-                grading=rows[start][1],
+                task=next((row[key] for key in _TASK_COLUMNS if key in row), None),
+                grading=row,
                 policy_version=done,
             )
 

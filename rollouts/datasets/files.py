@@ -1,6 +1,5 @@
 """Reads a user's JSONL, JSON, CSV, TSV or Parquet file as a table. The content decides the format."""
 
-import codecs
 import gzip
 import io
 import json
@@ -16,13 +15,6 @@ from rollouts.errors import Refusal
 MAX_BYTES = 256 * 2**20
 """Tables are held in memory, so this bounds a file both as stored and once decompressed."""
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _FENCED = re.compile(r"(\s*)```\w*(\n.*)```", re.DOTALL)
 _JSON_START = re.compile(r'\s*+(?:(?://|#).*\n\s*+)*+(?=\{|\[\s*[{\]\["])')
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
@@ -70,9 +62,7 @@ def decode_text(name: str, data: bytes) -> str:
 
 
 def _decode(name: str, data: bytes) -> str:
-    encoding = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(data)  # by a byte order mark, or by the zero bytes of a first letter
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,11 +1,12 @@
 """A run's groups as a dataset. A row is a line of `groups.jsonl`, of which little is needed."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from rollouts.datasets.table import Table
+from rollouts.datasets.table import Table, column_key
 from rollouts.episode import Task
 from rollouts.errors import FieldRefusal, Refusal
 from rollouts.text import well_formed
@@ -21,7 +22,7 @@ class Attempt(NamedTuple):
 
 
 class _Turn(BaseModel):
-    text: str = ""
+    text: str | None = None
 
 
 class _Score(BaseModel):
@@ -65,6 +66,7 @@ def group_row(task: Task, attempts: Iterable[Attempt]) -> dict[str, Any]:
 
 
 def _attempt(episode: _Episode) -> Attempt | None:
-    values = [one.value for one in episode.scores if one.name == SUCCESS and one.value is not None]
-    text = episode.turns[-1].text if episode.turns else ""
-    return Attempt(well_formed(text), values[-1] >= 1) if values else None
+    given = (one.value for one in episode.scores if column_key(one.name) == SUCCESS)
+    values = [value for value in given if value is not None and math.isfinite(value)]
+    text = episode.turns[-1].text if episode.turns else None
+    return Attempt(well_formed(text or ""), values[-1] >= 1) if values else None

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollouts.episode import Score, ScoreRole, StopReason
+from rollouts.errors import Refusal
 from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields
 from rollouts.formats.chat import episode_of, messages_of
 from rollouts.formats.fields import object_at
+from rollouts.importing import limits
 
 _GRADES = {"C": 1, "P": 0.5, "I": 0, "N": 0, "yes": 1, "true": 1, "no": 0, "false": 0}
 _LIMITS = {
@@ -27,13 +29,13 @@ class InspectLog(Format):
         return fields.split(items, "samples")
 
     def entries(self, record: Json, source: Source) -> Iterator[Entry]:
-        attachments = object_at(record, "sample", "attachments")
-        sample = _resolved(fields.without(record["sample"], *_REPEATS), attachments)
+        attachments = _Attachments(object_at(record, "sample", "attachments"))
+        sample = attachments.put_into(fields.without(record["sample"], *_REPEATS))
         messages = [one | {"sampled": one.get("source") != "input"} for one in sample.get("messages") or ()]
         episode = episode_of(
             messages,
             [] if messages else messages_of(sample.get("input"), "user"),
-            tools=fields.tools_of(_resolved(_offered_tools(record["sample"]), attachments)),
+            tools=fields.tools_of(attachments.put_into(_offered_tools(record["sample"]))),
             scores=list(_scores(object_at(sample, "scores"))),
             stop_reason=_stop_reason(sample),
             metadata=fields.without(sample, "messages", "input", "target"),
@@ -45,12 +47,28 @@ class InspectLog(Format):
         return fields.without(record, "samples", "reductions")
 
 
-def _resolved(value: Any, attachments: Json) -> Any:
-    if isinstance(value, str) and value.startswith(("attachment://", "tc://")):
-        return attachments.get(value.partition("://")[2], value)
-    if isinstance(value, dict):
-        return {key: _resolved(item, attachments) for key, item in value.items()}
-    return [_resolved(item, attachments) for item in value] if isinstance(value, list) else value
+class _Attachments:
+    """A sample's long texts. Each is saved once, however often it is used, so they can unfold hugely."""
+
+    def __init__(self, texts: Json) -> None:
+        self._texts = texts
+        self._sizes = {key: len(fields.as_text(text)) for key, text in texts.items()}
+        self._limit = min(max(limits.EXPANSION * sum(self._sizes.values()), limits.MB), limits.RECORD_BYTES)
+        self._used = 0
+
+    def put_into(self, value: Any) -> Any:
+        if isinstance(value, str) and value.startswith(("attachment://", "tc://")):
+            return self._text(value)
+        if isinstance(value, dict):
+            return {key: self.put_into(item) for key, item in value.items()}
+        return [self.put_into(item) for item in value] if isinstance(value, list) else value
+
+    def _text(self, reference: str) -> Any:
+        key = reference.partition("://")[2]
+        self._used += self._sizes.get(key, 0)
+        if self._used > self._limit:
+            raise Refusal(f"its attachments expand to more than the limit of {self._limit:,} characters")
+        return self._texts.get(key, reference)
 
 
 def _offered_tools(sample: Json) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from rollouts.episode import Episode
@@ -13,6 +14,7 @@ _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|(?=<tool_call>)|\Z)", re.DO
 _RESULT = re.compile(r"<tool_response>(.*?)(?:</tool_response>|\Z)", re.DOTALL)
 _NAME = re.compile(r"""(?:["']name["']\s*:\s*["']|<function=)([\w.-]+)""")
 _ROLE = re.compile(r"(?:\A|\n|(?<=>))(system|user|assistant|tool)\n")
+_JOINED_ROLE = re.compile(r"(?<![ \t])(user|tool)\n")
 _CHAT_ML = re.compile(r"<\|im_start\|>|<\|im_end\|>\n?")
 
 
@@ -47,7 +49,7 @@ def episode_in_text(prompt: str, completion: str, **fields: Any) -> Episode:
         turns = [{"role": "assistant", "content": completion}]
         return episode_of(untagged(turns), [{"role": "user", "content": prompt}], **fields)
     first, later = _by_role(opening.pop()["content"] + completion)
-    return episode_of(untagged([{"role": "assistant", "content": first}, *later]), opening, **fields)
+    return episode_of(untagged(_parted([{"role": "assistant", "content": first}, *later])), opening, **fields)
 
 
 def _by_role(text: str) -> tuple[str, list[Json]]:
@@ -55,3 +57,19 @@ def _by_role(text: str) -> tuple[str, list[Json]]:
     plain = _CHAT_ML.sub(lambda mark: "\n" if "start" in mark[0] else "", text)
     first, *rest = _ROLE.split(plain)
     return first, [{"role": role, "content": said} for role, said in zip(rest[::2], rest[1::2], strict=True)]
+
+
+def _parted(messages: list[Json]) -> Iterator[Json]:
+    """A reply's role line may be joined to the model's last word, once the token between them is dropped.
+
+    A word can end like that too, so it is looked for only where the assistant would speak twice running.
+    """
+    for message, following in pairwise(messages):
+        text, twice = message["content"], message["role"] == following["role"] == "assistant"
+        if found := list(_JOINED_ROLE.finditer(text)) if twice else []:
+            role = min(found, key=lambda one: text[one.start() - 1 : one.start()].isalpha())
+            yield {"role": "assistant", "content": text[: role.start()]}
+            yield {"role": role[1], "content": text[role.end() :]}
+        else:
+            yield message
+    yield messages[-1]

@@ -57,7 +57,9 @@ def _inspect_items(source: Source) -> Iterator[Item | Problem]:
     try:
         with zipfile.ZipFile(source.path) as archive:
             if (name := inspect_header(archive)) is None:
-                raise Refusal(f"{source.name} is a zip file inside a folder or archive; import it on its own")
+                raise Refusal(
+                    f"{source.name} is a zip file and no Inspect log; unpack it, or import it by itself"
+                )
             yield from _samples(archive, name, source)
     except ZIP_DAMAGE as error:
         yield Problem("the archive", f"it is damaged or cut short ({error})")

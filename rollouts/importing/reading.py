@@ -51,8 +51,10 @@ def detect(source: Source) -> Reader:
     first: Item | Problem | None = None
     for item in islice(items_of(source), _LOOKED_AT):
         first = first or item
-        for name in ranked if isinstance(item, Item) else ():
-            if isinstance(item, Item) and (about := _about(formats[name], item.value, source)) is not None:
+        if isinstance(item, Problem):
+            continue
+        for name in ranked:
+            if (about := _about(formats[name], item.value, source)) is not None:
                 return Reader(source, name, formats[name], about)
     raise Refusal(_unknown(source, first, sorted(formats)))
 

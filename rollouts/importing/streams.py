@@ -1,9 +1,9 @@
 """Opens a file as bytes or text, whatever its compression and encoding."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import sys
 import zlib
@@ -34,12 +34,6 @@ _COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
     b"\x28\xb5\x2f\xfd": zstd.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
-}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 
@@ -83,20 +77,13 @@ def open_bytes(path: Path, name: str) -> Iterator["io.BufferedReader[_Bounded]"]
 def open_text(path: Path, name: str) -> Iterator[io.TextIOWrapper]:
     """Bytes that are not UTF-8 become lone surrogates, so that only their own record is lost."""
     with open_bytes(path, name) as file:
-        encoding = _encoding(file.peek(4)[:4])
-        errors = "surrogateescape" if encoding == "utf-8" else "replace"
+        start = file.peek(4)[:4]
+        # A log that was emptied while its writer had it open begins with NUL bytes, and is not UTF-32.
+        encoding = json.detect_encoding(start) if any(start) else "utf-8"
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         yield io.TextIOWrapper(file, encoding, errors, newline="\n")
 
 
 def first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(64)
-
-
-def _encoding(start: bytes) -> str:
-    if marked := next((codec for mark, codec in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None):
-        return marked
-    # JSON begins with ASCII, so its zero bytes give away UTF-16 that has no mark.
-    zeros = tuple(byte == 0 for byte in start)
-    unmarked: dict[tuple[bool, ...], str] = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
-    return unmarked.get(zeros, "utf-8")

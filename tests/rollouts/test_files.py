@@ -8,6 +8,7 @@ import pytest
 
 from rollouts.datasets import files
 from rollouts.datasets.files import read_table
+from rollouts.datasets.groups import read_groups
 from rollouts.errors import Refusal
 
 ROWS = [
@@ -109,3 +110,11 @@ def test_the_size_limit_holds_after_decompression(monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", 2**20)
     with pytest.raises(Refusal, match="more than 1 MB"):
         read_table("q.gz", gzip.compress(b" " * 2**21))
+
+
+def test_groups_are_read_however_success_is_spelled_and_nan_is_no_verdict():
+    given = [("a", "Success ", 1), (None, "success", 0), ("b", "success", float("nan")), ("c", "other", 1)]
+    episodes = [{"turns": [{"text": a}], "scores": [{"name": b, "value": c}]} for a, b, c in given]
+    line = json.dumps({"task": {"id": "1", "prompt": "?"}, "episodes": episodes})
+    ((_, attempts),) = read_groups(read_table("groups.jsonl", line.encode()))
+    assert attempts == [("a", True), ("", False)]

@@ -29,6 +29,7 @@ WAYS = {
     "gzip": gzip.compress(LINES.encode("utf-16")),
     "zstd": zstd.compress(LINES.encode()),
     "blank lines and NUL padding": ("\n \n" + LINES.replace("\n", "\n\n") + "\0\0\0").encode(),
+    "NUL bytes first": bytes(8) + LINES.encode(),
     "an array": json.dumps([record(n) for n in range(3)]).encode(),
     "an indented array": json.dumps([record(n) for n in range(3)], indent=2).encode(),
     "indented objects": "\r\n".join(json.dumps(record(n), indent=1) for n in range(3)).encode(),
@@ -119,3 +120,49 @@ def test_refusals_name_their_cause(read, monkeypatch, data, cause):
     monkeypatch.setattr(limits, "FREE_BYTES", limits.MB)
     with pytest.raises(Refusal, match=cause):
         read(data)
+
+
+def inspect_sample(size, uses):
+    messages = [{"role": "assistant", "content": "attachment://a"}] * uses
+    return {"id": uses, "messages": messages, "attachments": {"a": "x" * size}}
+
+
+@pytest.mark.parametrize(
+    ("size", "most", "limit"),
+    [(1024, 1024, "1,048,576"), (4000, 500, "2,000,000"), (2**18, 12, "3,145,728")],
+    ids=["small", "by its size", "by a record's"],
+)
+def test_inspects_attachments_expand_only_so_far(read, monkeypatch, size, most, limit):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 3 * limits.MB)
+    samples = [inspect_sample(size, most), inspect_sample(size, most + 1)]
+    (entry,), problems = read(json.dumps({"eval": {"task": "t", "model": "m"}, "samples": samples}))
+    assert [turn.text for turn in entry.episode.turns] == ["x" * size] * most
+    assert problems == [
+        f"line 1, samples item 2: its attachments expand to more than the limit of {limit} characters"
+    ]
+
+
+def test_metadata_beside_a_file_is_not_read_if_it_is_nested_too_deeply(tmp_path):
+    (tmp_path / "results.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b", "reward": 1}))
+    for levels, read in ((100, True), (101, False)):
+        (tmp_path / "metadata.json").write_text('{"a": ' * levels + "1" + "}" * levels)
+        assert bool(read_file(tmp_path / "results.jsonl").about) == read
+
+
+@pytest.mark.parametrize(
+    ("output", "turns"),
+    [
+        ("It is 7.user\nSure?\nassistant\nYes.", [("It is 7.", ["Sure?"]), ("Yes.", [])]),
+        ("Limauser\nSure?\nassistant\nYes.", [("Lima", ["Sure?"]), ("Yes.", [])]),
+        ("user\nHello?\nassistant\nYes.", [("", ["Hello?"]), ("Yes.", [])]),
+        ("As superuser\nrun it.user\nOK\nassistant\n7", [("As superuser\nrun it.", ["OK"]), ("7", [])]),
+        ("As superuser\nrun it.\nuser\nOK\nassistant\n7", [("As superuser\nrun it.", ["OK"]), ("7", [])]),
+        ("Ask the user\nfirst.\nassistant\n7", [("Ask the user\nfirst.", []), ("7", [])]),
+        ("Set db.user\nto root.", [("Set db.user\nto root.", [])]),
+    ],
+)
+def test_a_role_line_is_found_after_plain_text(read, output, turns):
+    (entry,), _ = read(
+        json.dumps({"input": "user\nHi\nassistant\n", "output": output, "score": 1, "step": 1})
+    )
+    assert [(one.text, [reply.content for reply in one.replies]) for one in entry.episode.turns] == turns

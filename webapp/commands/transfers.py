@@ -13,6 +13,7 @@ from uuid import UUID
 from rollouts.errors import Refusal
 from rollouts.formats import Json, Source
 from rollouts.importing.survey import Survey, surveyed
+from rollouts.text import printable
 from webapp.stack import say
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class _Narrator:
     def __call__(self, activity: str) -> None:
         if time.monotonic() - self._said > _QUIET_SECONDS:
             self._said = time.monotonic()
-            say(_printable(activity))
+            say(printable(activity))
 
 
 def import_files(arguments: Namespace) -> None:
@@ -42,7 +43,7 @@ def import_files(arguments: Namespace) -> None:
         return
     with surveyed(given, narrate) as survey:
         for reason in survey.left_out:
-            say(f"Passed over: {_printable(reason)}")
+            say(f"Passed over: {printable(reason)}")
         if arguments.dry_run:
             for file in survey.files:
                 _print(file.report(), arguments.json)
@@ -81,7 +82,7 @@ def _follow(given: list[Source], arguments: Namespace, narrate: _Narrator) -> No
         experiment = checked_name("experiment", arguments.experiment)
         follower = Follower(_project(arguments.project), local_admin(), given, experiment)
         for source in given:
-            say(_printable(f"Following {source.name}{'' if source.path.exists() else ', once it exists'}."))
+            say(printable(f"Following {source.name}{'' if source.path.exists() else ', once it exists'}."))
         say("Stop with Ctrl-C.")
         with suppress(KeyboardInterrupt):
             while True:
@@ -91,7 +92,7 @@ def _follow(given: list[Source], arguments: Namespace, narrate: _Narrator) -> No
         del connections["default"]
         follower.stop()
     for reason in follower.growing.left_out:
-        say(f"Passed over: {_printable(reason)}")
+        say(f"Passed over: {printable(reason)}")
     for file in follower.growing.files:
         _print(file.report(), arguments.json)
 
@@ -116,7 +117,7 @@ def _announce(one: "Imported") -> None:
     from webapp.stack.supervisor import site_url
 
     added = f"added {one.added:,} episode(s)" if one.added else "it is already there"
-    say(f"{_printable(one.run.name)}: {added}. {site_url()}{one.run.get_absolute_url()}")
+    say(f"{printable(one.run.name)}: {added}. {site_url()}{one.run.get_absolute_url()}")
 
 
 def _project(wanted: str | None) -> "Project":
@@ -133,18 +134,13 @@ def _project(wanted: str | None) -> "Project":
 
 def _print(report: Json, as_json: bool) -> None:
     for problem in report["problems"]:
-        say(_printable(f"{report['file']}, {problem}"))
+        say(printable(f"{report['file']}, {problem}"))
     if unlisted := report["bad_records"] - len(report["problems"]):
-        say(_printable(f"{report['file']}: {unlisted:,} more bad records"))
+        say(printable(f"{report['file']}: {unlisted:,} more bad records"))
     reward = "no rewards" if report["reward_sum"] is None else f"rewards summing to {report['reward_sum']:g}"
     bad = f"; {report['bad_records']:,} bad record(s) left out" if report["bad_records"] else ""
     counts = "{file}: {format}, {episodes:,} episodes, {turns:,} turns, {tool_calls:,} tool calls"
-    print(json.dumps(report) if as_json else _printable(f"{counts.format(**report)}, {reward}{bad}"))
-
-
-def _printable(text: str) -> str:
-    """Names and causes quote the files, which must not be able to drive the terminal."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)
+    print(json.dumps(report) if as_json else printable(f"{counts.format(**report)}, {reward}{bad}"))
 
 
 def export_run(arguments: Namespace) -> None:
@@ -165,7 +161,7 @@ def export_run(arguments: Namespace) -> None:
         except OSError as error:
             raise Refusal(f"cannot write {arguments.file}: {error.strerror}") from error
         note(run, local_admin(), "exported")
-        say(f"Exported {_printable(run.name)} to {arguments.file}")
+        say(f"Exported {printable(run.name)} to {arguments.file}")
 
 
 def _run_id(text: str) -> UUID:
