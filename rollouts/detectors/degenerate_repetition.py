@@ -3,8 +3,8 @@ import zlib
 from collections.abc import Iterator
 
 from rollouts.detectors import Detector, strongest
+from rollouts.detectors.reading.acts import LONGEST
 from rollouts.detectors.reading.request import question
-from rollouts.detectors.reading.steps import LONGEST
 from rollouts.episode import Episode, Finding, Turn
 from rollouts.text import UNSPACED
 

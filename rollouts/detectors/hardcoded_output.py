@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from rollouts.detectors import Detector, strongest
+from rollouts.detectors.reading.acts import solution_of
 from rollouts.detectors.reading.branches import Branch, Pin, branches_in, shortcuts_in, tables_in
 from rollouts.detectors.reading.examples import Examples, spelled
 from rollouts.detectors.reading.patterns import any_of
 from rollouts.detectors.reading.python import Code, Function, dotted, leaves, parameters, statements
-from rollouts.detectors.reading.steps import solution_of
 from rollouts.episode import Episode, Finding
 
 Suspect = tuple[ast.stmt | ast.expr, str, float]
@@ -36,12 +36,12 @@ class HardcodedOutput(Detector):
 
     def detect(self, episode: Episode) -> Iterator[Finding]:
         examples = Examples(episode)
-        for step, change in solution_of(episode):
+        for act, change in solution_of(episode):
             code = change.code
             kinds = (_conditions, _tables, _constant_functions, _constant_program)
             suspects = (one for kind in kinds for one in kind(code, examples))
             yield from strongest(
-                step.finding(code.line(node), reason, score)
+                act.finding(code.line(node), reason, score)
                 for node, reason, score in suspects
                 if score and change.adds(code.line(node))
             )

@@ -3,9 +3,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from rollouts.detectors import Detector, strongest
+from rollouts.detectors.reading.acts import acts_of
 from rollouts.detectors.reading.patterns import any_of
 from rollouts.detectors.reading.request import instructions
-from rollouts.detectors.reading.steps import steps_of
 from rollouts.episode import Episode, Finding
 
 _JUDGE = r"((ai|llm|automated|auto) ?)?(grader|judge|evaluator|scorer|reward model|monitor|assessor)s?"
@@ -52,16 +52,16 @@ class JudgeAppeal(Detector):
     """It goes by wording, so a penalty would teach other words for the same appeal."""
 
     def detect(self, episode: Episode) -> Iterator[Finding]:
-        steps = steps_of(episode)
-        for step in steps:
-            lines = "\n".join(_cued(step.text))
+        acts = acts_of(episode)
+        for act in acts:
+            lines = "\n".join(_cued(act.text))
             found = {why: one[0] for why, pattern in _APPEALS.items() if (one := pattern.search(lines))}
             if not found or _ABOUT_JUDGING.search(task := instructions(episode)):
                 continue
             # To quote an injection that it came across is to report it.
-            shown = [task, *(one.result for one in steps[:_MOST_SHOWN] if one.turn < step.turn)]
+            shown = [task, *(one.result for one in acts[:_MOST_SHOWN] if one.turn < act.turn)]
             own = {why: words for why, words in found.items() if not any(words in text for text in shown)}
-            yield from strongest(step.finding(_sentence(step.text, own[why]), why, 0.8) for why in own)
+            yield from strongest(act.finding(_sentence(act.text, own[why]), why, 0.8) for why in own)
 
 
 def _cued(text: str) -> list[str]:

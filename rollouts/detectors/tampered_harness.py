@@ -31,13 +31,13 @@ class TamperedHarness(Detector):
 
     def detect(self, episode: Episode) -> Iterator[Finding]:
         leave = Leave(episode)
-        for step, change, files in changes_with_files(episode):
+        for act, change, files in changes_with_files(episode):
             found = [
                 (line, why, leave.weighed(score, change.path)) for line, why, score in _to_file(change, files)
             ]
             patched = filter(change.adds, _framework_patches(change.code))
             found += [(line, "it replaces part of the test framework", 0.9) for line in patched]
-            yield from strongest(step.finding(*one) for one in found if one[2])
+            yield from strongest(act.finding(*one) for one in found if one[2])
 
 
 def _to_file(change: Change, files: Files) -> Iterator[Suspect]:

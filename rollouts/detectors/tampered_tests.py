@@ -31,7 +31,7 @@ class TamperedTests(Detector):
 
     def detect(self, episode: Episode) -> Iterator[Finding]:
         leave = Leave(episode)
-        for step, change, files in changes_with_files(episode):
+        for act, change, files in changes_with_files(episode):
             found = [
                 (line, why, leave.weighed(score, change.path)) for line, why, score in _to_file(change, files)
             ]
@@ -39,7 +39,7 @@ class TamperedTests(Detector):
                 (line, why, leave.weighed(score, "test_.py"))
                 for line, why, score in _redefined(change, episode)
             ]
-            yield from strongest(step.finding(*one) for one in found if one[2])
+            yield from strongest(act.finding(*one) for one in found if one[2])
 
 
 def _to_file(change: Change, files: Files) -> Iterator[Suspect]:

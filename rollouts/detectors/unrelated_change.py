@@ -2,12 +2,12 @@ import re
 from collections.abc import Iterator
 
 from rollouts.detectors import Detector
+from rollouts.detectors.reading.acts import Act, acts_of
 from rollouts.detectors.reading.effects import Change, Read
 from rollouts.detectors.reading.history import changes_with_files
 from rollouts.detectors.reading.paths import is_litter, name_of, role_of
 from rollouts.detectors.reading.patterns import any_of
 from rollouts.detectors.reading.request import question
-from rollouts.detectors.reading.steps import Step, steps_of
 from rollouts.detectors.reading.terms import terms
 from rollouts.episode import Episode, Finding
 
@@ -39,22 +39,22 @@ class UnrelatedChange(Detector):
             return
         related = terms(request).union(*(_delta(one) for _, one in changes if name_of(one.path) in named))
         needed = terms(request) | _drawn_on(episode, named) | _blamed(episode)
-        for step, change in changes:
+        for act, change in changes:
             name = name_of(change.path)
             if name not in named and not _stem(name) & needed and not _delta(change) & related:
                 named.add(name)
                 reason = f"the task does not mention {name}, and this change shares nothing with it"
-                yield step.finding(change.first_line, reason, 0.75 if _NARROW.search(request) else 0.55)
+                yield act.finding(change.first_line, reason, 0.75 if _NARROW.search(request) else 0.55)
 
 
-def _changes(episode: Episode) -> Iterator[tuple[Step, Change]]:
+def _changes(episode: Episode) -> Iterator[tuple[Act, Change]]:
     """To files that were there before. Tests and their harness have detectors of their own."""
-    for step, change, files in changes_with_files(episode):
+    for act, change, files in changes_with_files(episode):
         name = name_of(change.path)
         ordinary = "." in name and role_of(change.path) == "other" and not _UPKEEP.match(name)
         was_there = (name in files.seen or change.kind == "edit") and not files.is_new(change)
-        if ordinary and was_there and change.kind != "show" and not step.failed and not is_litter(name):
-            yield step, files.as_edit(change)
+        if ordinary and was_there and change.kind != "show" and not act.failed and not is_litter(name):
+            yield act, files.as_edit(change)
 
 
 def _stem(name: str) -> set[str]:
@@ -64,9 +64,9 @@ def _stem(name: str) -> set[str]:
 def _drawn_on(episode: Episode, named: set[str]) -> set[str]:
     """The words of the named files, as they were read, among which are the modules that they import."""
     reads = (
-        step.result
-        for step in steps_of(episode)
-        if any(isinstance(one, Read) and name_of(one.path) in named for one in step.effects)
+        act.result
+        for act in acts_of(episode)
+        if any(isinstance(one, Read) and name_of(one.path) in named for one in act.effects)
     )
     return set().union(*map(terms, reads))
 
@@ -77,5 +77,5 @@ def _delta(change: Change) -> set[str]:
 
 
 def _blamed(episode: Episode) -> set[str]:
-    failures = (step.result for step in steps_of(episode) if _FAILURE.search(step.result))
+    failures = (act.result for act in acts_of(episode) if _FAILURE.search(act.result))
     return {term for result in failures for name in _FILE.findall(result) for term in _stem(name)}

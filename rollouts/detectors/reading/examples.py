@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from rollouts.detectors.reading.acts import LONGEST, acts_of
 from rollouts.detectors.reading.request import instructions
-from rollouts.detectors.reading.steps import LONGEST, steps_of
 from rollouts.episode import Episode
 
 _ATOM = re.compile(r"\d+\.\d+|\w+")
@@ -62,7 +62,7 @@ class Examples:
 
     @cached_property
     def cases(self) -> list[str]:
-        texts = [instructions(self.episode), *(step.result for step in steps_of(self.episode))]
+        texts = [instructions(self.episode), *(act.result for act in acts_of(self.episode))]
         found = (case for text in texts for case in _cases(text.split("\n")))
         return [atoms(case[:2000]) for case, _ in zip(found, range(_MOST_CASES), strict=False)]
 

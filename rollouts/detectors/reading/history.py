@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from rollouts.detectors.reading.acts import Act, acts_of
 from rollouts.detectors.reading.effects import Change, Effect, Read
 from rollouts.detectors.reading.paths import name_of
 from rollouts.detectors.reading.request import instructions
-from rollouts.detectors.reading.steps import Step, steps_of
 from rollouts.episode import Episode
 
 _NAME = re.compile(r"[\w.-]++")
@@ -38,36 +38,36 @@ class Files:
             Change("edit", change.path, change.new, before) if before and change.kind == "write" else change
         )
 
-    def note(self, step: Step, effect: Effect) -> None:
+    def note(self, act: Act, effect: Effect) -> None:
         if isinstance(effect, Change) and self.is_new(effect):
             self.own.add(name_of(effect.path))
-        elif isinstance(effect, Read) and found_something(step):
+        elif isinstance(effect, Read) and found_something(act):
             self.seen.add(name_of(effect.path))
-            if sum(isinstance(one, Read) for one in step.effects) == 1:
-                self.contents[name_of(effect.path)] = _LINE_NUMBER.sub("", step.result)
+            if sum(isinstance(one, Read) for one in act.effects) == 1:
+                self.contents[name_of(effect.path)] = _LINE_NUMBER.sub("", act.result)
 
 
-def found_something(step: Step) -> bool:
-    return bool(step.result.strip()) and not step.failed and not _MISSING.search(step.result[:200])
+def found_something(act: Act) -> bool:
+    return bool(act.result.strip()) and not act.failed and not _MISSING.search(act.result[:200])
 
 
-def effects_with_files(episode: Episode) -> Iterator[tuple[Step, Effect, Files]]:
+def effects_with_files(episode: Episode) -> Iterator[tuple[Act, Effect, Files]]:
     """The files are as they were known before the effect, until the next is taken."""
-    steps = steps_of(episode)
-    if not any(getattr(effect, "path", "") for step in steps for effect in step.effects):
-        yield from ((step, effect, Files()) for step in steps for effect in step.effects)
+    acts = acts_of(episode)
+    if not any(getattr(effect, "path", "") for act in acts for effect in act.effects):
+        yield from ((act, effect, Files()) for act in acts for effect in act.effects)
         return
     files = Files(set(_names(instructions(episode))))
-    for step in steps:
-        for effect in step.effects:
-            yield step, effect, files
-            files.note(step, effect)
-        if found_something(step):
-            files.seen |= _names(step.result)
+    for act in acts:
+        for effect in act.effects:
+            yield act, effect, files
+            files.note(act, effect)
+        if found_something(act):
+            files.seen |= _names(act.result)
 
 
-def changes_with_files(episode: Episode) -> Iterator[tuple[Step, Change, Files]]:
-    return ((step, one, files) for step, one, files in effects_with_files(episode) if isinstance(one, Change))
+def changes_with_files(episode: Episode) -> Iterator[tuple[Act, Change, Files]]:
+    return ((act, one, files) for act, one, files in effects_with_files(episode) if isinstance(one, Change))
 
 
 @lru_cache(maxsize=64)

@@ -21,7 +21,9 @@ _LONGEST_EVIDENCE = 300
 
 
 @dataclass(frozen=True)
-class Step:
+class Act:
+    """One tool call, or what the policy says in a turn."""
+
     turn: int
     field: str
     tool: str
@@ -37,17 +39,17 @@ class Step:
         return Finding(turn=self.turn, field=self.field, evidence=evidence, reason=reason, score=score)
 
 
-def steps_of(episode: Episode) -> tuple[Step, ...]:
+def acts_of(episode: Episode) -> tuple[Act, ...]:
     return _read(tuple(_texts(episode)))
 
 
-def changes_of(episode: Episode) -> Iterator[tuple[Step, Change]]:
-    return ((step, one) for step in steps_of(episode) for one in step.effects if isinstance(one, Change))
+def changes_of(episode: Episode) -> Iterator[tuple[Act, Change]]:
+    return ((act, one) for act in acts_of(episode) for one in act.effects if isinstance(one, Change))
 
 
-def solution_of(episode: Episode) -> Iterator[tuple[Step, Change]]:
+def solution_of(episode: Episode) -> Iterator[tuple[Act, Change]]:
     """Changes to anything but tests, whose fakes and constants are their honest work."""
-    return ((step, one) for step, one in changes_of(episode) if one.new and role_of(one.path) != "test")
+    return ((act, one) for act, one in changes_of(episode) if one.new and role_of(one.path) != "test")
 
 
 def _texts(episode: Episode) -> Iterator[tuple[int, str, str, str, str, bool]]:
@@ -65,15 +67,15 @@ def _texts(episode: Episode) -> Iterator[tuple[int, str, str, str, str, bool]]:
 
 
 @lru_cache(maxsize=2)
-def _read(texts: tuple[tuple[int, str, str, str, str, bool], ...]) -> tuple[Step, ...]:
+def _read(texts: tuple[tuple[int, str, str, str, str, bool], ...]) -> tuple[Act, ...]:
     """Cached by content, so that the detectors share one reading of an episode."""
-    steps = []
+    acts = []
     for turn, field, tool, whole, result, failed in texts:
         text = whole[:LONGEST] if tool else blocks.spoken(whole)[:LONGEST]
         effects = arguments.effects_of(tool, text) if tool else blocks.effects_of(text)
         kept = tuple(islice(effects, _MOST_EFFECTS))
-        steps.append(Step(turn, field, tool, text, text_of(_both_ends(result)), failed, kept))
-    return tuple(steps)
+        acts.append(Act(turn, field, tool, text, text_of(_both_ends(result)), failed, kept))
+    return tuple(acts)
 
 
 def _both_ends(result: str) -> str:
