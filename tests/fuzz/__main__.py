@@ -73,7 +73,7 @@ def run(name, target, arguments):
     context = multiprocessing.get_context("fork")
     runs, rng = context.RawValue("q"), random.Random(f"{name} {arguments.seed}")
     search = by_coverage if arguments.search == "coverage" else by_growth
-    child = context.Process(target=search, args=(Watch(target, folder), arguments.seconds, rng, runs))
+    child = context.Process(target=search, args=(Watch(name, target, folder), arguments.seconds, rng, runs))
     child.start()
     child.join()
     crash = [f"exit status {child.exitcode}"] if child.exitcode else []
@@ -89,6 +89,8 @@ def main():
     arguments = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
     targets, report, total = load_targets(arguments.search), Report(), 0
+    if unknown := [name for name in arguments.targets if name not in targets]:
+        parser.error(f"unknown target {unknown[0]!r}; choose from {', '.join(targets)}")
     tempfile.tempdir = scratch = tempfile.mkdtemp(prefix="turnlens-fuzz-")
     for name in arguments.targets or targets:
         runs, findings = run(name, targets[name], arguments)
@@ -101,4 +103,5 @@ def main():
     return report.finish()
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,7 +7,7 @@ import time
 
 from tests.fuzz.mutations import PIECE, WORDS
 
-SMALL = 6000
+_SMALL = 6000
 """Bytes. The next two lengths are each four times as long, which is still within what detectors read."""
 _TOO_QUICK_TO_TELL = 0.002
 _WORST_RATIO = 9
@@ -15,7 +15,7 @@ _WORST_RATIO = 9
 _BEARABLE_SECONDS = 0.5
 _HANG = 5
 """Seconds. Highlighting gives up by itself after about two."""
-_TRAPS = {
+TRAPS = {
     "answer": [(b"", b"<answer>", b"")],
     "config": [(b"a", b".a", b" = 1")],
     "detect-prose": [(b"", b"`", b"!")],
@@ -40,7 +40,7 @@ _TRAPS = {
 
 
 def search(watch, seconds, rng):
-    for shape in _TRAPS.get(watch.folder.name, ()):
+    for shape in TRAPS.get(watch.name, ()):
         _measure(watch, *shape)
     deadline = time.process_time() + seconds
     while time.process_time() < deadline:
@@ -48,7 +48,7 @@ def search(watch, seconds, rng):
 
 
 def _measure(watch, before, part, after):
-    short, longer, longest = (before + part * (n * SMALL // len(part)) + after for n in (1, 4, 16))
+    short, longer, longest = (before + part * (n * _SMALL // len(part)) + after for n in (1, 4, 16))
     first = watch.seconds(short, _HANG)
     if _TOO_QUICK_TO_TELL < first < _HANG and (second := watch.seconds(longer, _HANG)) > _WORST_RATIO * first:
         watch.seconds(longest, min(_HANG, max(_BEARABLE_SECONDS, _WORST_RATIO * second)))

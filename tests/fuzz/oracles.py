@@ -13,6 +13,7 @@ import httpx
 from rollouts import answers
 from rollouts.coding.changes import duplicates_in
 from rollouts.datasets.files import read_table
+from rollouts.datasets.groups import read_groups
 from rollouts.demonstrations import read_demonstrations
 from rollouts.detectors.reading.shell import commands_in
 from rollouts.dialects import split_reasoning
@@ -56,11 +57,15 @@ def _file(data, suffix=""):
         yield Path(file.name)
 
 
-def imported(data):
+def surveys_of(data):
     with _file(data) as path, surveyed([Source(path, "file")]) as survey:
-        for file in survey.files:
-            Credit(file.figures)
-            json.dumps(file.report(), allow_nan=False)
+        return survey.files
+
+
+def imported(data):
+    for file in surveys_of(data):
+        Credit(file.figures)
+        json.dumps(file.report(), allow_nan=False)
 
 
 def json_records(data):
@@ -98,6 +103,11 @@ def table(data):
 
 def demonstrations(data):
     read_demonstrations(read_table("file", data), TOOLS)
+
+
+def groups(data):
+    for _, attempts in read_groups(read_table("file", data)):
+        "".join(one.text for one in attempts).encode()
 
 
 def suite(data):

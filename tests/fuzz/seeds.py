@@ -24,8 +24,8 @@ def lines(*records):
     return "\n".join(map(json.dumps, records)).encode()
 
 
-def _parquet(*rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), buffer := io.BytesIO(), compression="none")
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO(), compression="none")
     return buffer.getvalue()
 
 
@@ -49,8 +49,15 @@ _CHAT = {"messages": chat("Ada"), "tools": [_TOOL], "reward": 1, "step": 2, "tas
 _USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "ls", "input": {"a": 1}}]}
 _RESULT = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "x"}]}
 _HERMES = '<think>Hm.</think><tool_call>{"name": "ls", "arguments": {"a": 1}}</tool_call>'
+_TURNS = f"{_HERMES}user\n<tool_response>x</tool_response>\nassistant\nLima.user\nSure?\nassistant\nYes."
 _INSPECT = {"eval": {"task": "t", "model": "m"}}
-_SAMPLE = {"id": 1, "messages": chat("a"), "scores": {"match": {"value": "C"}}, "limit": {"type": "token"}}
+_SAMPLE = {
+    "id": 1,
+    "messages": chat("a", answer="attachment://b"),
+    "attachments": {"b": "Lima"},
+    "scores": {"match": {"value": "C"}},
+    "limit": {"type": "token"},
+}
 _ATIF_STEP = {
     "source": "agent",
     "message": "a",
@@ -76,13 +83,13 @@ _RECORDS = [
     {"trajectory_format": "mini-swe-agent-1", "messages": [{"role": a, "content": b} for a, b in _COMMAND]},
     {"task_id": 1, "traj": chat("a"), "reward": 1, "info": {"task": {"a": 1}}},
     {"tasks": [{"id": "1"}], "simulations": [_SIMULATION | {"messages": chat("a")}]},
-    {"step": 1, "prompt": "user\nHi\nassistant\n", "completion": _HERMES, "advantage": 1, "paid": 0.5},
+    {"step": 1, "prompt": "user\nHi\nassistant\n", "completion": _TURNS, "advantage": 1, "paid": 0.5},
     {"prompt": chat()[:1], "completion": chat("a")[1:], "reward": 1, "example_id": 0, "metrics": {"a": 1}},
 ]
 TRANSCRIPTS = [
     *map(lines, _RECORDS),
     lines(*({"type": one["role"], "message": one, "uuid": "a"} for one in (_USE, _RESULT))),
-    *(path.read_bytes() for path in sorted(WRITTEN.glob("verl/v1/rollouts/2.jsonl"))),
+    (WRITTEN / "verl/v1/rollouts/2.jsonl").read_bytes(),
     (WRITTEN / "verifiers/subagent/traces.jsonl").read_bytes(),
     (WRITTEN / "art/0.5.18/jsonl/trajectories/train/0002.jsonl").read_bytes(),
 ]
@@ -91,7 +98,7 @@ CONTAINERS = [
     _zip({"a/1.jsonl": lines(_CHAT)}),
     _zip({"header.json": lines(_INSPECT), "samples/1.json": lines(_SAMPLE)}),
     _tar("a/1.jsonl", lines(_CHAT)),
-    _parquet({"step": 1, "prompt": "Hi", "completion": "Lima", "advantage": 1.0}),
+    parquet(step=[1], prompt=["Hi"], completion=["Lima"], advantage=[1.0]),
     lines(_CHAT).decode().encode("utf-16"),
 ]
 JSON = [b'[{"a": [1, "b"]},\n {"c": null}]', b'{"a": 1}\n{"a": 2.5e3}\n', b'{\n  "data": [{"a": "\\n"}]\n}']
@@ -104,7 +111,7 @@ TABLES = [
     lines(_ROW, _ROW),
     lines({"question": {"0": "Where?", "1": "When?"}}),
     gzip.compress(lines(_ROW), mtime=0),
-    _parquet({"question": "Where?", "answers": ["Lima"]}),
+    parquet(question=["Where?"], answers=[["Lima"]]),
 ]
 
 _TOKENS = Tokens(ids=[1, 2], spans=[TokenSpan(turn=0, start=1, logprobs=[-1])], pieces=["a", "b"])
@@ -133,6 +140,7 @@ _LOGGED_GROUP = {"id": ID, "step": 1, "task": "a", "episodes": [_LOGGED, _LOGGED
 BATCHES = [
     lines({"sender": ID, "number": 1, "groups": [_LOGGED_GROUP], "steps": [{"step": 1, "metrics": {"a": 1}}]})
 ]
+GROUPS = [_GROUP.model_dump_json().encode()]
 DEMONSTRATIONS = [lines({"messages": chat("Ada")}), lines({"messages": chat('{"query": "Ada"}')})]
 
 CALLS = [

@@ -29,6 +29,7 @@ TARGETS = {
     "batch": Target(oracles.batch, seeds.BATCHES),
     "table": Target(oracles.table, seeds.TABLES),
     "demonstrations": Target(oracles.demonstrations, seeds.DEMONSTRATIONS),
+    "groups": Target(oracles.groups, seeds.GROUPS),
     "suite": Target(oracles.suite, seeds.SUITES),
     "setting": _of_text(oracles.setting, seeds.SETTINGS),
     "config": Target(oracles.config, [text.encode() for text in seeds.CONFIGS]),

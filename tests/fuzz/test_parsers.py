@@ -4,6 +4,8 @@ import random
 
 import pytest
 
+from rollouts import registry
+from tests.fuzz import growth, oracles, seeds
 from tests.fuzz.mutations import mutated
 from tests.fuzz.targets import TARGETS
 from tests.support.seeded import examples
@@ -20,3 +22,15 @@ def test_a_parser_takes_its_seeds_and_answers_or_refuses_their_mutations(name):
             target(data)
         except Exception as error:
             pytest.fail(f"{error!r} for {data[:3000]!r}")
+
+
+def test_every_format_has_a_seed_that_it_reads_whole():
+    """Mutations of a seed that is already a bad record would get no further than it does."""
+    good = [*seeds.TRANSCRIPTS, *seeds.CONTAINERS, *seeds.RUN_FILES]
+    files = [file for seed in good for file in oracles.surveys_of(seed)]
+    assert [(file.reader.name, file.problems) for file in files if file.problems or not file.episodes] == []
+    assert sorted({file.reader.name for file in files}) == registry.names("format")
+
+
+def test_every_trap_belongs_to_a_target():
+    assert growth.TRAPS.keys() <= TARGETS.keys()

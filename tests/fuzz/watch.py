@@ -17,8 +17,8 @@ def _interrupt(*_):
 
 
 class Watch:
-    def __init__(self, target, folder):
-        self.target, self.folder, self.runs = target, folder, 0
+    def __init__(self, name, target, folder):
+        self.name, self.target, self.folder, self.runs = name, target, folder, 0
         signal.signal(signal.SIGPROF, _interrupt)
 
     def seconds(self, data, limit):

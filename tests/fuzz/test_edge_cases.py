@@ -1,11 +1,9 @@
 """Small inputs that parsers are apt to get wrong. Those that only make one slow are in `growth`."""
 
-import io
 import json
 
 import httpx
 import pyarrow
-import pyarrow.parquet
 import pytest
 
 from rollouts.credit import CreditSettings, Rewards, advantages
@@ -18,7 +16,6 @@ from rollouts.errors import Refusal
 from rollouts.formats import Source
 from rollouts.importing import limits
 from rollouts.importing.json_items import json_items
-from rollouts.importing.survey import surveyed
 from rollouts.rewards import Grade, Reward
 from rollouts.scoring import apply_reward
 from tests.fuzz import oracles, seeds
@@ -27,17 +24,6 @@ from webapp.commands.assignments import read_values
 from webapp.transcripts import markup
 
 HERMES = NATIVE_DIALECTS[0]
-
-
-def parquet(**columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def survey_of(folder, data):
-    (folder / "file").write_bytes(data)
-    with surveyed([Source(folder / "file", "file")]) as survey:
-        return survey.files[0]
 
 
 def test_calls_whose_arguments_python_takes_for_equal_keep_their_own():
@@ -69,12 +55,12 @@ def test_a_cell_that_only_looks_like_a_list_is_refused(item):
         table.Row("line 2", {"answers": f"['a', {item}, 'b']"}).items("answers")
 
 
-def test_a_parquet_date_past_the_calendar_is_damage(tmp_path):
-    data = parquet(when=pyarrow.array([2**31 - 1], pyarrow.date32()))
+def test_a_parquet_date_past_the_calendar_is_damage():
+    data = seeds.parquet(when=pyarrow.array([2**31 - 1], pyarrow.date32()))
     with pytest.raises(Refusal, match="damaged"):
         read_table("file", data)
     with pytest.raises(Refusal, match="damaged"):
-        survey_of(tmp_path, data)
+        oracles.surveys_of(data)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +69,7 @@ def test_a_parquet_date_past_the_calendar_is_damage(tmp_path):
         lambda rows: b"a\n" + b"1\n" * rows,
         lambda rows: b"{}\n" * rows,
         lambda rows: json.dumps([{}] * rows).encode(),
-        lambda rows: parquet(a=pyarrow.nulls(rows)),
+        lambda rows: seeds.parquet(a=pyarrow.nulls(rows)),
     ],
     ids=["csv", "jsonl", "json", "parquet"],
 )
@@ -94,10 +80,10 @@ def test_a_table_may_have_only_so_many_rows(monkeypatch, write):
         read_table("file", write(4))
 
 
-def test_a_trace_may_unfold_into_only_so_many_messages(tmp_path, monkeypatch):
+def test_a_trace_may_unfold_into_only_so_many_messages(monkeypatch):
     monkeypatch.setattr(limits, "BRANCH_MESSAGES", 8)
     nodes = [{"parent": n, "message": {"role": "user", "content": "a"}} for n in (None, 0, 1, 1, 1)]
-    file = survey_of(tmp_path, seeds.lines({"task": {}, "nodes": nodes[:4]}, {"task": {}, "nodes": nodes}))
+    [file] = oracles.surveys_of(seeds.lines({"task": {}, "nodes": nodes[:4]}, {"task": {}, "nodes": nodes}))
     assert list(map(str, file.problems)) == ["line 2: its branches hold more than the limit of 8 messages"]
 
 
@@ -118,16 +104,15 @@ def test_a_number_at_the_end_of_a_chunk_loses_nothing_after_it(tmp_path):
     ],
     ids=["version", "turn", "token", "span", "detector"],
 )
-def test_a_run_files_episode_that_cannot_be_stored_is_a_bad_record(tmp_path, good, bad):
+def test_a_run_files_episode_that_cannot_be_stored_is_a_bad_record(good, bad):
     header, _, episode, end = seeds.RUN_FILES[0].splitlines()
-    file = survey_of(tmp_path, b"\n".join([header, episode, episode.replace(good, bad), end]))
+    [file] = oracles.surveys_of(b"\n".join([header, episode, episode.replace(good, bad), end]))
     assert (file.episodes, [one.place for one in file.problems]) == (1, ["line 3"])
 
 
-def test_a_run_files_nan_is_no_part_of_its_reward_sum(tmp_path):
-    assert (
-        survey_of(tmp_path, seeds.RUN_FILES[0].replace(b'"weight": 0.2', b'"weight": NaN')).reward_sum is None
-    )
+def test_a_run_files_nan_is_no_part_of_its_reward_sum():
+    [file] = oracles.surveys_of(seeds.RUN_FILES[0].replace(b'"weight": 0.2', b'"weight": NaN'))
+    assert (file.episodes, file.reward_sum) == (1, None)
 
 
 @pytest.mark.parametrize("tokens", [-1, 10**400], ids=["negative", "huge"])
