@@ -1,12 +1,14 @@
 """The page of limits gives the values that the code has."""
 
+import re
 from pathlib import Path
 
 from django.conf import settings
 
 from rollouts import batch, scanning
 from rollouts.datasets import files, table
-from rollouts.detectors.reading import steps
+from rollouts.detectors.reading import acts
+from rollouts.formats import fields
 from rollouts.importing import limits, survey
 from rollouts.judging import cache
 from rollouts.sandbox import SandboxLimits, inside
@@ -17,13 +19,14 @@ from webapp.jobs import lease
 from webapp.review import notes, places, sampling
 from webapp.transcripts import demonstrations, groups_dataset, markup
 
-PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
-ROWS = [line.strip("| ").split(" | ") for line in PAGE.read_text().splitlines() if line.startswith("| ")]
+PAGE = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
 MB = 2**20
 
 
-def first_number(text):
-    return float(text.split()[0].replace(",", "").rstrip("."))
+def stated(phrase):
+    """The numbers that stand in the place of each `#`, wherever the page has these words."""
+    pattern = re.escape(phrase).replace(r"\#", r"(\d[\d,.]*)").replace(r"\ ", r"\s")
+    return [float(one.replace(",", "")) for found in re.finditer(pattern, PAGE) for one in found.groups()]
 
 
 def bound(field, name):
@@ -32,54 +35,58 @@ def bound(field, name):
 
 def test_fixed_limits():
     expected = {
-        "A request's body, other than files and batches": settings.DATA_UPLOAD_MAX_MEMORY_SIZE / MB,
-        "Fields in a form or query": settings.DATA_UPLOAD_MAX_NUMBER_FIELDS,
-        "Files in one upload": settings.DATA_UPLOAD_MAX_NUMBER_FILES,
-        "One text, such as a message or a result": cleaning.MAX_TEXT,
-        "One batch": batch.MAX_BYTES / 10**6,
-        "One record, which is held in memory": limits.RECORD_BYTES / MB,
-        "One file or archive, decompressed": limits.TOTAL_BYTES / MB,
-        f"Expansion, once past {limits.FREE_BYTES // MB} MB": limits.EXPANSION,
-        "Files in a folder or archive": limits.FILES,
-        "Episodes in one import": limits.EPISODES,
-        "Nesting in a record": limits.DEPTH,
-        "Messages in all the branches of a verifiers trace": limits.BRANCH_MESSAGES,
-        "Bad records listed for a file": survey.LISTED_PROBLEMS,
-        "A dataset, stored or decompressed": files.MAX_BYTES / MB,
-        "Rows in a dataset": table.MAX_ROWS,
-        "Episodes saved as demonstrations": demonstrations.MAX_EPISODES,
-        "Episodes in groups that are saved as a dataset": groups_dataset.MAX_EPISODES,
-        "A job's lease": lease.DURATION.total_seconds(),
-        "All that a command prints": inside.MOST_OUTPUT / MB,
-        "Files that a command leaves": inside.MOST_FILES,
-        "Actions on the mock machine, in one episode": world.MOST_ACTIONS,
-        "A mock file or command": world.LONGEST_TEXT,
-        "A mock path": world.LONGEST_PATH,
-        "Arguments of a mock command": shell.MOST_ARGUMENTS,
-        "Cached replies": cache.MOST_REPLIES,
-        "Characters read of a call, message or request": steps.LONGEST,
-        "Findings of one detector in one episode": scanning.MOST_FINDINGS,
-        "A comment, or a queue's instructions": notes.MAX_NOTE,
-        "An annotated span": places.MAX_QUOTE,
-        "Episodes that a queue draws from": sampling.MAX_EPISODES,
-        "Text that is highlighted or shown as Markdown": markup.LONGEST_HIGHLIGHTED,
+        "# MB in a body": [settings.DATA_UPLOAD_MAX_MEMORY_SIZE / MB],
+        "# fields in a form": [settings.DATA_UPLOAD_MAX_NUMBER_FIELDS],
+        "# files in one upload": [settings.DATA_UPLOAD_MAX_NUMBER_FILES],
+        "# characters in one text": [cleaning.MAX_TEXT],
+        "# levels of nesting in logged": [fields.FREE_LEVELS],
+        "# MB in one batch": [batch.MAX_BYTES / 10**6],
+        "# MB in one record": [limits.RECORD_BYTES / MB],
+        "decompress to # MB, and past # MB to # times": [
+            limits.TOTAL_BYTES / MB,
+            limits.FREE_BYTES / MB,
+            limits.EXPANSION,
+        ],
+        "attachments may expand to # MB, and past 1 MB to # times": [
+            limits.RECORD_BYTES / MB,
+            limits.EXPANSION,
+        ],
+        "# files in a folder": [limits.FILES],
+        "# episodes in one import": [limits.EPISODES],
+        "# levels of nesting in a record": [limits.DEPTH],
+        "# messages in all the branches": [limits.BRANCH_MESSAGES],
+        "# bad records listed": [survey.LISTED_PROBLEMS],
+        "# MB in a dataset": [files.MAX_BYTES / MB],
+        "# rows": [table.MAX_ROWS],
+        "# episodes saved as demonstrations": [demonstrations.MAX_EPISODES],
+        "# episodes saved as groups": [groups_dataset.MAX_EPISODES],
+        "# s for a job's lease": [lease.DURATION.total_seconds()],
+        "# MB that a command prints": [inside.MOST_OUTPUT / MB],
+        "# files that a command leaves": [inside.MOST_FILES],
+        "# actions in one episode": [world.MOST_ACTIONS],
+        "# characters in a file or command": [world.LONGEST_TEXT],
+        "# characters in a path": [world.LONGEST_PATH],
+        "# arguments of a command": [shell.MOST_ARGUMENTS],
+        "# cached replies": [cache.MOST_REPLIES],
+        "# characters of a call": [acts.LONGEST],
+        "# findings for an episode": [scanning.MOST_FINDINGS],
+        "# characters in a comment": [notes.MAX_NOTE],
+        "# characters in an annotated span": [places.MAX_QUOTE],
+        "# episodes that a queue draws from": [sampling.MAX_EPISODES],
+        "# characters that are highlighted": [markup.LONGEST_HIGHLIGHTED],
     }
-    assert {name: first_number(value) for name, value, *_ in ROWS if name in expected} == expected
+    assert {phrase: stated(phrase) for phrase in expected} == expected
 
 
 def test_the_sandboxs_settings():
     for name, field in SandboxLimits.model_fields.items():
-        assert [f"`{name}`", f"{field.default:,.0f}, up to {bound(field, 'le'):,}"] in [
-            row[:2] for row in ROWS
-        ]
+        assert stated(f"| `{name}`: #, up to # |") == [field.default, bound(field, "le")]
 
 
 def test_the_ranges_of_a_config():
-    ranges = {
-        row[0].strip("`"): row[1] for row in ROWS if row[0][0] == "`" and row[1][0].isdigit() and not row[2:]
-    }
-    assert "steps" in ranges
-    for key, stated in ranges.items():
-        section, _, name = key.rpartition(".")
+    rows = re.findall(r"^\| (?:Top level|`(\w+)`) \| (.*)", PAGE, re.MULTILINE)
+    ranges = [(section, *one) for section, row in rows for one in re.findall(r"`(\w+)` (\d+ to [\d,]+)", row)]
+    assert {"steps", "group_size"} <= {name for _, name, _ in ranges}
+    for section, name, given in ranges:
         field = (RunConfig.model_fields[section].annotation if section else RunConfig).model_fields[name]
-        assert stated == f"{bound(field, 'ge'):,} to {bound(field, 'le'):,}"
+        assert given == f"{bound(field, 'ge'):,} to {bound(field, 'le'):,}"
