@@ -157,12 +157,13 @@ class RunFile(Format):
         return record
 
     def records(self, items: Iterator[Item | Problem]) -> Iterator[Item | Problem]:
-        last, begun = None, False
+        last = header = None
         for last in items:
             if isinstance(last, Item) and self.recognises(last.value):
-                if begun:
-                    raise Refusal(f"{last.place} begins a second run; import each run's file by itself")
-                begun = True
+                if header:
+                    file = f"the file of the run {header.get('name')!r:.200}"
+                    raise Refusal(f"in {file}, {last.place} begins a second run; give each its own file")
+                header = last.value
             yield last
         if isinstance(last, Item) and last.value.get("type") != "end":
             yield Problem("the end", "the file is cut short: it has no end line")

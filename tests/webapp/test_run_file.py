@@ -153,7 +153,7 @@ def test_a_header_that_cannot_be_used_is_refused(file, elsewhere, user, change, 
 def test_two_runs_in_one_file_are_refused(file, elsewhere, user):
     second = len(lines_in(file.read_bytes())) + 1
     file.write_bytes(file.read_bytes() * 2)
-    with pytest.raises(Refusal, match=f"line {second} begins a second run"):
+    with pytest.raises(Refusal, match=f"'a run', line {second} begins a second run"):
         import_file(elsewhere, user, file)
     assert not elsewhere.runs.exists()
 
