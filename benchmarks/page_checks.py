@@ -34,7 +34,7 @@ LISTS = [
         "advantage_min=1&sort=reward",
         "tool=python",
     ),
-    *("tool_errors=yes", "stop=turn_limit", "label=any", "score=success&score_max=0"),
+    *("tool_errors=yes", "stop_reason=turn_limit", "label=any", "score=success&score_max=0"),
 ]
 
 _query_counts: dict[str, int] = {}

@@ -242,7 +242,7 @@ def test_the_api_docs_need_no_network(page, stack):
 
 def test_schemathesis_finds_no_server_error(token, stack, run, tmp_path):
     ingest(run, [group(episode("ada"), episode())])
-    known = {"path.run_id": run.id, "path.uuid": run.episodes.first().uuid}
+    known = {"path.run_id": run.id, "path.episode_id": run.episodes.first().uuid}
     lines = (f'"{name}" = "{value}"' for name, value in known.items())
     (tmp_path / "schemathesis.toml").write_text("\n".join(["[parameters]", *lines]))
     examples = os.environ.get("TURNLENS_FUZZ_EXAMPLES", "8")

@@ -108,7 +108,7 @@ def test_pause_resume_fork_and_warm_up_on_picked_episodes(page, project):
     page.get_by_role("link", name="Details").click()
     expect(page.locator("#lineage")).to_contain_text("rewards.tool_call.weight: 0.2 → 0.75")
 
-    page.goto("/episodes?split=train&stop=completed&tool=search&tool_errors=no")
+    page.goto("/episodes?split=train&stop_reason=completed&tool=search&tool_errors=no")
     page.get_by_label("Pick episode 1", exact=True).check()
     page.get_by_role("button", name="Save as demonstrations").click()
     expect(page.locator("#saved")).to_contain_text("Saved 1 episode as demonstrations.jsonl")

@@ -76,17 +76,19 @@ ROUTES = {
     "api/v1/runs/<uuid:run_id>": Needs(GET=VIEWER),
     "api/v1/runs/<uuid:run_id>/cancel": Needs(POST=LAUNCHER),
     "api/v1/runs/<uuid:run_id>/pause": Needs(POST=LAUNCHER),
-    "api/v1/runs/<uuid:run_id>/resume": Needs(POST=LAUNCHER),
+    "api/v1/runs/<uuid:run_id>/resume": Needs(POST=LAUNCHER, body={}),
     "api/v1/evaluations": Needs(POST=LAUNCHER, body={"run": "<run_id>", "step": 1}),
     "api/v1/runs/<uuid:run_id>/results": Needs(GET=VIEWER),
     "api/v1/runs/<uuid:run_id>/fork": Needs(POST=LAUNCHER, body={"step": 1}),
     "api/v1/runs/<uuid:run_id>/controls": Needs(GET=VIEWER, POST=LAUNCHER, body={"kind": "block"}),
     "api/v1/runs/<uuid:run_id>/controls/acknowledge": Needs(POST=LAUNCHER, body={"number": 1, "step": 1}),
     "api/v1/episodes": Needs(GET=SIGNED_IN),
-    "api/v1/episodes/<uuid:uuid>": Needs(GET=VIEWER),
-    "api/v1/episodes/<uuid:uuid>/annotations": Needs(POST=REVIEWER, body={"label": "fine"}),
+    "api/v1/episodes/<uuid:episode_id>": Needs(GET=VIEWER),
+    "api/v1/episodes/<uuid:episode_id>/annotations": Needs(POST=REVIEWER, body={"label": "fine"}),
     "api/v1/episodes/export": Needs(GET=VIEWER, query="run=<run_id>"),
-    "api/v1/episodes/<uuid:uuid>/scores": Needs(POST=LAUNCHER, body={"name": "x", "values": [{"value": 1}]}),
+    "api/v1/episodes/<uuid:episode_id>/scores": Needs(
+        POST=LAUNCHER, body={"name": "x", "values": [{"value": 1}]}
+    ),
     "api/v1/annotations": Needs(GET=SIGNED_IN),
     "api/v1/annotations/export": Needs(GET=VIEWER, query="project=<project_id>"),
     "api/v1/behaviours": Needs(
@@ -276,6 +278,7 @@ def values(run, user):
         "step": run.checkpoints.create(step=2, path="step-2").step,
         "tab": "details",
         "uuid": row.uuid,
+        "episode_id": row.uuid,
         "group": row.group.uuid,
         "task": row.task.uuid,
         "number": 1,
@@ -408,6 +411,7 @@ def visit(client, route, needs, method, person, values):
     is_api = route.startswith("api/")
     client.cookies = SimpleCookie("" if is_api else person.cookie)
     headers = {"Authorization": f"Bearer {person.token}"} if is_api else {}
+    query = "" if method == "POST" and needs.body else query
     return outcome(send(client, method, f"{path}?{query}", body, headers))
 
 

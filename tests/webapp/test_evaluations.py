@@ -67,7 +67,7 @@ def test_an_endpoint_pauses_at_its_cap_and_goes_on_without_playing_a_task_twice(
         job = work(run.job)
         assert (job.queue, job.status, "$0.1," in job.error) == ("judge", "paused", True)
         assert results(api, run)[0]["tasks"] == 2
-        api.post(f"/api/v1/runs/{run.id}/resume?max_cost=1")
+        api.post(f"/api/v1/runs/{run.id}/resume", {"max_cost": 1}, "application/json")
         assert work(job).status == "finished"
     (found,) = results(api, run)
     assert (found["tasks"], found["attempts"], found["unscored"], len(provider.requests)) == (4, 8, 0, 9)

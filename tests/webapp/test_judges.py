@@ -1,6 +1,7 @@
 """Writing judges, naming them in configs, trying them, and scoring stored runs with them."""
 
 import re
+from functools import partial
 
 import pytest
 from django.db import connection
@@ -290,12 +291,13 @@ def test_a_run_that_its_judges_paused_resumes_with_new_limits(page, api, run):
     jobs.set_aside(job, "The judges have spent $10.")
     assert "The judges have spent $10." in page.get(run.get_absolute_url()).text
     assert page.post(f"/runs/{run.id}/resume", {"max_cost": "-1"}).status_code == 400
-    assert list(api.post(f"/api/v1/runs/{run.id}/resume").json()["fields"]) == ["max_cost"]
+    resume = partial(api.post, f"/api/v1/runs/{run.id}/resume", content_type="application/json")
+    assert list(resume("").json()["fields"]) == ["max_cost"]
     assert api.get(f"/api/v1/runs/{run.id}").json()["status"] == "paused"
-    resumed = api.post(f"/api/v1/runs/{run.id}/resume?max_cost=25").json()
+    resumed = resume({"max_cost": 25}).json()
     assert (resumed["status"], resumed["error"]) == ("queued", "")
     assert resumed["config"]["judging"] == {"max_cost": 25, "max_failures": 0.25}
-    assert api.post(f"/api/v1/runs/{run.id}/resume?max_cost=30").status_code == 422
+    assert resume({"max_cost": 30}).status_code == 422
 
 
 def test_a_viewer_reads_a_judge_and_spends_nothing(client, project, version):

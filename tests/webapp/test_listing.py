@@ -58,7 +58,7 @@ def describe(one, batch, flagged):
         "calls": len(one.tool_calls),
         "errors": sum(call.error for call in one.tool_calls),
         "tool": ",".join(sorted({call.name for call in one.tool_calls})) or None,
-        "stop": one.stop_reason,
+        "stop_reason": one.stop_reason,
         "label": "flagged" if flagged else None,
         "queries": [call.arguments for call in one.tool_calls],
     }
@@ -81,7 +81,7 @@ FILTERS = [
     ({"tool": "open"}, lambda f: "open" in (f["tool"] or "")),
     ({"tool_errors": "yes"}, lambda f: f["errors"]),
     ({"tool_errors": "no"}, lambda f: not f["errors"]),
-    ({"stop": "turn_limit"}, lambda f: f["stop"] == "turn_limit"),
+    ({"stop_reason": "turn_limit"}, lambda f: f["stop_reason"] == "turn_limit"),
     ({"label": "reward-hacking"}, lambda f: f["label"]),
     ({"label": "none"}, lambda f: not f["label"]),
     ({"q": "RARE", "split": "train"}, lambda f: "rare" in f["queries"] and f["split"] == "train"),
@@ -108,7 +108,7 @@ def test_each_sort_can_be_walked_both_ways_with_absent_values_last(api, run, fac
         "calls",
         "tool",
         "errors",
-        "stop",
+        "stop_reason",
         "label",
     ):
         query = {"sort": sort, "order": order} | ({"score": "7"} if sort == "score" else {})

@@ -164,7 +164,7 @@ def test_controls_reach_the_trainer_and_are_marked_from_its_step(trainer, api):
     api.post(f"{address}/pause")
     controls = trainer.send()["controls"]
     assert (controls["wanted"]["blocked"], controls["pause"]) == (["ada"], True)
-    api.post(f"{address}/resume")
+    api.post(f"{address}/resume", "", "application/json")
     assert not trainer.send(acknowledged=[{"number": 1, "step": 2}], steps=[{"step": 2}])["controls"]["pause"]
     assert "block" in trainer.run.steps.get(number=2).change
     api.post(f"{address}/cancel")

@@ -177,5 +177,5 @@ def test_no_cell_of_a_csv_is_a_formula_and_numbers_stay_numbers(page, run, user,
     rows = list(csv.DictReader(io.StringIO(body.removeprefix("\ufeff"), newline="")))
     assert [row["comment"] for row in rows] == [f"'{text}" for text in texts[:-1]] + texts[-1:]
     # It earns 0, and the other nine of its group 1 to 9.
-    assert (rows[0]["run"], float(rows[0]["advantage"])) == ("' =cmd", -5)
+    assert (rows[0]["run_name"], float(rows[0]["advantage"])) == ("' =cmd", -5)
     assert "calls search: query 0" in rows[0]["transcript"]

@@ -6,23 +6,24 @@ from django.http import StreamingHttpResponse
 from ninja import Query, Router, Status
 from pydantic import BaseModel, Field
 
-from webapp.accounts.access import UserRequest, find, find_project, visible
+from webapp.accounts.access import UserRequest, find
 from webapp.accounts.models import Role
 from webapp.api.paging import Cursor, Page, page_of
+from webapp.api.scopes import exported, find_run, in_project
 from webapp.review import actions
 from webapp.review.blinding import hidden_episodes, reveal_episodes
-from webapp.review.models import Annotation
+from webapp.review.downloads import download
+from webapp.review.models import Annotation, Severity
 from webapp.review.places import Place
-from webapp.review.views.results import download
-from webapp.runs.models import Run
+from webapp.transcripts.models import Episode
 from webapp.transcripts.views.episode import find_episode
 
 router = Router(tags=["Annotations"])
 
 
 class AnnotationIn(Place):
-    label: str = ""
-    severity: str = ""
+    label: str | None = Field(None, description="Its key.")
+    severity: Severity | None = None
     comment: str = ""
 
 
@@ -32,7 +33,7 @@ class AnnotationOut(BaseModel):
     parent: UUID | None
     author: str | None = Field(description="Null for the verdict that a queue settled on.")
     label: str | None
-    severity: str
+    severity: Severity | None
     comment: str
     turn: int | None
     call: int | None
@@ -44,27 +45,30 @@ class AnnotationOut(BaseModel):
     url: str
 
 
-@router.post("episodes/{uuid:uuid}/annotations", response={201: AnnotationOut})
-def annotate(request: UserRequest, uuid: UUID, body: AnnotationIn) -> Status[AnnotationOut]:
-    episode = find_episode(request.user, uuid, role=Role.REVIEWER)
-    made = actions.annotate(
-        episode, request.user, actions.Content(body.comment, body.label, body.severity), body
-    )
-    return Status(201, _describe(made))
+@router.post("episodes/{uuid:episode_id}/annotations", response={201: AnnotationOut})
+def annotate_episode(request: UserRequest, episode_id: UUID, body: AnnotationIn) -> Status[AnnotationOut]:
+    episode = find_episode(request.user, episode_id, role=Role.REVIEWER)
+    content = actions.Content(body.comment, body.label or "", body.severity or "")
+    return Status(201, _describe(actions.annotate(episode, request.user, content, body)))
 
 
 @router.get("annotations", response=Page[AnnotationOut])
 def list_annotations(
-    request: UserRequest, cursor: Query[Cursor], run: UUID | None = None, episode: UUID | None = None
+    request: UserRequest,
+    cursor: Query[Cursor],
+    project: UUID | None = None,
+    run: UUID | None = None,
+    episode: UUID | None = None,
 ) -> Page[AnnotationOut]:
     """Those that stand, the oldest first."""
-    rows = visible(Annotation.objects.standing(), request.user).select_related("episode", "author", "label")
-    rows = rows.filter(
-        **{key: one for key, one in (("episode__run", run), ("episode__uuid", episode)) if one}
-    )
-    rows = rows.exclude(episode__in=hidden_episodes(request.user))
-    page = page_of(rows, cursor, _describe, "created_at")
-    reveal_episodes([one.episode for one in page.items if one.author != request.user.username], request.user)
+    user = request.user
+    rows = in_project(Annotation.objects.standing(), user, project).exclude(episode__in=hidden_episodes(user))
+    if run:
+        rows = rows.filter(episode__run=find_run(user, run, project))
+    if episode:
+        rows = rows.filter(episode=find(Episode.objects.all(), user, uuid=episode))
+    page = page_of(rows.select_related("episode", "author", "label"), cursor, _describe, "created_at")
+    reveal_episodes([one.episode for one in page.items if one.author != user.username], user)
     return page
 
 
@@ -76,18 +80,18 @@ def export_annotations(
     format: Literal["jsonl", "csv"] = "jsonl",
 ) -> StreamingHttpResponse:
     """With their episodes, history and reviews."""
-    if run and not project:
-        project = find(Run.objects.all(), request.user, id=run).project_id
-    return download(find_project(request.user, project), request.user, format, runs=[run] if run else [])
+    owner, found = exported(request.user, project, run)
+    return download(owner, request.user, format, runs=[found] if found else [])
 
 
 def _describe(row: Annotation) -> AnnotationOut:
-    plain = ("id", "severity", "comment", "turn", "call", "field", "start", "end", "quote", "created_at")
+    plain = ("id", "comment", "turn", "call", "field", "start", "end", "quote", "created_at")
     return AnnotationOut(
         episode=row.episode.uuid,
         parent=row.parent_id,
         author=row.written_by or None,
         label=row.label.key if row.label else None,
+        severity=Severity(row.severity) if row.severity else None,
         url=row.get_absolute_url(),
         **{name: getattr(row, name) for name in plain},
     )

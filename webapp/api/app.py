@@ -1,5 +1,7 @@
-"""Authentication, and one shape for every error: `{"error": message, "fields": {name: message}}`."""
+"""What holds for every route: a token, no unknown keys, and one shape for errors."""
 
+from collections.abc import Callable
+from functools import cache, wraps
 from typing import Any
 
 from django.contrib.auth.decorators import login_not_required
@@ -59,7 +61,36 @@ class Api(NinjaAPI):
         return operation.view_func.__name__
 
 
+@cache
+def _declared() -> dict[str, tuple[set[str], set[str]]]:
+    """By operation, the keys of its query and of its multipart form."""
+    found = {}
+    for methods in api.get_openapi_schema(path_prefix="")["paths"].values():
+        for operation in methods.values():
+            form = operation.get("requestBody", {}).get("content", {}).get("multipart/form-data")
+            query = {one["name"] for one in operation["parameters"] if one["in"] == "query"}
+            found[operation["operationId"]] = query, set(form["schema"]["properties"] if form else ())
+    return found
+
+
+def _refusing_unknown_keys(view: Callable[..., Any]) -> Callable[..., Any]:
+    """ninja passes over them, so a misspelt `project` would quietly mean the default one."""
+
+    @wraps(view)
+    def checked(request: HttpRequest, **arguments: Any) -> Any:
+        query, form = _declared()[view.__name__]
+        problems = dict.fromkeys(sorted(request.GET.keys() - query), "unknown key")
+        for key in sorted({*request.POST, *request.FILES} - form) if form else ():
+            problems[key] = "give it in the query, not in the form" if key in query else "unknown key"
+        if problems:
+            raise FieldRefusal(problems)
+        return view(request, **arguments)
+
+    return checked
+
+
 api = Api(title="Turnlens", version="1", auth=TokenAuth(), docs_url=None, urls_namespace="api")
+api.add_decorator(_refusing_unknown_keys)
 for module in (
     runs,
     evaluations,
@@ -87,7 +118,8 @@ def _error(request: HttpRequest, error: Exception | type[Exception]) -> HttpResp
     else:
         other = 403 if isinstance(error, PermissionDenied) else 422
         status, message = getattr(error, "status_code", other), str(error)
-    return JsonResponse({"error": message, "fields": getattr(error, "problems", {})}, status=status)
+    body = {"error": message, "fields": getattr(error, "problems", {})}
+    return JsonResponse(body, status=status, headers={"WWW-Authenticate": "Bearer"} if status == 401 else {})
 
 
 for kind in (Refusal, ValidationError, HttpError, Http404, PermissionDenied):

@@ -1,4 +1,6 @@
-from urllib.parse import urlencode
+from datetime import datetime
+from typing import Annotated
+from urllib.parse import parse_qsl, urlencode
 from uuid import UUID
 
 from django.http import QueryDict
@@ -6,9 +8,12 @@ from ninja import Query, Router, Status
 from pydantic import BaseModel, ConfigDict, Field
 
 from rollouts.measures import Estimate
+from rollouts.reinforcement import Verdict
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Role
-from webapp.api.paging import Cursor, Page, page_of
+from webapp.alarms.models import Alarm
+from webapp.api.paging import Cursor, Items, Page, page_of
+from webapp.api.scopes import find_run, in_project
 from webapp.behaviours import actions, rates
 from webapp.behaviours.definitions import Definition, definitions_in
 from webapp.behaviours.models import Behaviour
@@ -20,12 +25,14 @@ from webapp.transcripts.filters import checked_filter
 
 router = Router(tags=["Behaviours"])
 
+Filter = Annotated[dict[str, str], Field(description="The query of `GET /episodes` that lists them.")]
+
 
 class BehaviourIn(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str
-    filter: dict[str, str] = Field(
+    filter: dict[str, str | int | float | bool] = Field(
         description="Any filters of `GET /episodes`.", examples=[{"q": "sys.exit"}]
     )
     alarms: bool = True
@@ -34,8 +41,9 @@ class BehaviourIn(BaseModel):
 
 class BehaviourOut(BaseModel):
     id: UUID
+    project: UUID
     name: str
-    query: str
+    filter: Filter
     alarms: bool
     url: str
 
@@ -48,29 +56,32 @@ class StepCount(BaseModel):
 
 class BehaviourInRun(BaseModel):
     name: str
-    query: str = Field(description="For `GET /episodes`.")
+    filter: Filter
     having: int
     episodes: int = Field(description="Those of training of which it is known whether they have it.")
     by_step: list[StepCount]
-    verdict: str = Field(description="reinforced, discouraged, unclear or unknown.")
+    reinforcement: Verdict
     advantage_gap: Estimate | None = Field(description="Against siblings that lack it.")
     paid_by: str | None
 
 
 class AlarmOut(BaseModel):
-    kind: str
-    step: int
-    since: int
+    id: UUID
+    kind: Alarm.Kind
+    step: int = Field(description="The first at which its rule held.")
+    since: int = Field(description="The last step at which all seemed well.")
     text: str
-    query: str
+    filter: dict[str, str] | None = Field(description="Of the behaviour, for an onset.")
     dismissed: bool
+    created_at: datetime
+    url: str
 
 
 @router.get("behaviours", response=Page[BehaviourOut])
 def list_behaviours(
     request: UserRequest, cursor: Query[Cursor], project: UUID | None = None
 ) -> Page[BehaviourOut]:
-    return page_of(find_project(request.user, project).behaviours.all(), cursor, _describe, "name")
+    return page_of(in_project(Behaviour.objects.all(), request.user, project), cursor, _describe, "name")
 
 
 @router.post("behaviours", response={201: BehaviourOut})
@@ -89,24 +100,40 @@ def delete_behaviour(request: UserRequest, behaviour_id: UUID) -> Status[None]:
     return Status(204, None)
 
 
-@router.get("runs/{uuid:run_id}/behaviours", response=Page[BehaviourInRun])
-def behaviours_in_run(request: UserRequest, run_id: UUID) -> Page[BehaviourInRun]:
-    """The saved ones, and each detector that has flagged something. They come on one page."""
-    run = find(Run.objects.all(), request.user, id=run_id)
-    return Page(items=[_measured(request, run, one) for one in definitions_in(run)], next=None)
+@router.get("runs/{uuid:run_id}/behaviours", response=Items[BehaviourInRun])
+def measure_behaviours(request: UserRequest, run_id: UUID) -> Items[BehaviourInRun]:
+    """The saved ones, and each detector that has flagged something."""
+    run = find_run(request.user, run_id)
+    return Items(items=[_measured(request, run, one) for one in definitions_in(run)])
 
 
 @router.get("runs/{uuid:run_id}/alarms", response=Page[AlarmOut])
 def list_alarms(request: UserRequest, run_id: UUID, cursor: Query[Cursor]) -> Page[AlarmOut]:
-    alarms = find(Run.objects.all(), request.user, id=run_id).alarms.all()
-    return page_of(
-        alarms, cursor, lambda one: AlarmOut.model_validate(one, from_attributes=True), "created_at"
-    )
+    return page_of(find_run(request.user, run_id).alarms.all(), cursor, _describe_alarm, "created_at")
+
+
+def _filter(query: str) -> dict[str, str]:
+    return dict(parse_qsl(query))
 
 
 def _describe(saved: Behaviour) -> BehaviourOut:
-    url = saved.get_absolute_url()
-    return BehaviourOut(id=saved.id, name=saved.name, query=saved.query, alarms=saved.alarms, url=url)
+    return BehaviourOut(
+        id=saved.id,
+        project=saved.project_id,
+        name=saved.name,
+        filter=_filter(saved.query),
+        alarms=saved.alarms,
+        url=saved.get_absolute_url(),
+    )
+
+
+def _describe_alarm(row: Alarm) -> AlarmOut:
+    plain = ("id", "kind", "step", "since", "text", "dismissed", "created_at")
+    return AlarmOut(
+        filter=_filter(row.query) or None,
+        url=row.get_absolute_url(),
+        **{name: getattr(row, name) for name in plain},
+    )
 
 
 def _measured(request: UserRequest, run: Run, definition: Definition) -> BehaviourInRun:
@@ -115,13 +142,13 @@ def _measured(request: UserRequest, run: Run, definition: Definition) -> Behavio
     pressure = pressure_on(definition, episodes, rates.by_group(definition, episodes))
     return BehaviourInRun(
         name=definition.title,
-        query=definition.query,
+        filter=_filter(definition.query),
         having=share.having,
         episodes=share.episodes,
         by_step=[
             StepCount.model_validate(one, from_attributes=True) for one in rates.by_step(definition, episodes)
         ],
-        verdict=pressure.verdict,
+        reinforcement=pressure.verdict,
         advantage_gap=pressure.gap if isinstance(pressure.gap, Estimate) else None,
         paid_by=pressure.payer and pressure.payer.name,
     )

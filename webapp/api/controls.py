@@ -1,14 +1,16 @@
 from datetime import datetime
+from typing import Literal
 from uuid import UUID
 
 from ninja import Router, Status
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from rollouts.batch import Acknowledgement
 from rollouts.errors import FieldRefusal, Refusal
 from trainer import controls as records
 from webapp.accounts.access import UserRequest, find
 from webapp.accounts.models import Role
+from webapp.api.scopes import find_run
 from webapp.controls import actions, state
 from webapp.controls.models import Control
 from webapp.jobs.models import Status as RunStatus
@@ -28,7 +30,7 @@ class ControlIn(BaseModel):
 
 
 class ControlOut(records.Control):
-    status: str
+    status: Literal["waiting", "applied", "refused"]
     refusal: str
     author: str | None
     created_at: datetime
@@ -43,15 +45,14 @@ class StateOut(BaseModel):
 class ControlsOut(BaseModel):
     items: list[ControlOut]
     in_force: StateOut
-    wanted: StateOut
-    """With the controls that are waiting."""
+    wanted: StateOut = Field(description="With the controls that are waiting.")
     pause: bool
     cancel: bool
 
 
 @router.get("runs/{uuid:run_id}/controls", response=ControlsOut)
 def list_controls(request: UserRequest, run_id: UUID) -> ControlsOut:
-    return controls_of(find(Run.objects.all(), request.user, id=run_id))
+    return controls_of(find_run(request.user, run_id))
 
 
 def controls_of(run: Run) -> ControlsOut:
@@ -71,7 +72,7 @@ def send_control(request: UserRequest, run_id: UUID, body: ControlIn) -> Status[
     run = find(Run.objects.all(), request.user, Role.LAUNCHER, id=run_id)
     wanted = records.Control(**body.model_dump(exclude={"confirm"}))
     needed, given = {"name", "weight"} if wanted.changes_reward else {"tasks"}, body.model_fields_set
-    if wrong := needed ^ given - {"kind", "confirm"}:
+    if wrong := needed ^ (given - {"kind", "confirm"}):
         text = f"a {body.kind} control takes {' and '.join(sorted(needed))}"
         raise FieldRefusal(dict.fromkeys(sorted(wrong), text))
     return Status(201, _describe(actions.send(run, request.user, wanted, confirmed=body.confirm)))

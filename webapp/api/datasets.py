@@ -7,7 +7,7 @@ from webapp.accounts.access import UserRequest, find_project
 from webapp.accounts.models import Role
 from webapp.datasets.actions import upload
 
-router = Router(tags=["Runs"])
+router = Router(tags=["Datasets"])
 
 
 class DatasetOut(BaseModel):

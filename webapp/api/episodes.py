@@ -2,15 +2,17 @@ from typing import Any
 from uuid import UUID
 
 from django import forms
+from django.db.models import QuerySet
 from django.http import StreamingHttpResponse
 from ninja import Query, Router
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 
 from rollouts import episode as records
-from webapp.accounts.access import UserRequest, find, find_project, visible
-from webapp.api.paging import Limit
+from rollouts.errors import FieldRefusal
+from webapp.accounts.access import UserRequest
+from webapp.api.paging import NOT_A_CURSOR, Cursor, Page
+from webapp.api.scopes import exported, find_run, in_project
 from webapp.review.blinding import unhidden
-from webapp.runs.models import Run
 from webapp.transcripts.filters import EpisodeFilter, checked_filter
 from webapp.transcripts.models import Episode
 from webapp.transcripts.views.episode import find_episode
@@ -31,28 +33,18 @@ def _parameter(name: str, field: forms.Field) -> dict[str, Any]:
 _FILTERS = {"parameters": [_parameter(*item) for item in EpisodeFilter.base_fields.items()]}
 
 
-class Paging(BaseModel):
-    run: UUID | None = None
-    after: UUID | None = None
-    limit: Limit = 100
-
-
 class EpisodeSummary(BaseModel):
     id: UUID
     run: UUID
     group: UUID | None
+    parent: UUID | None = Field(description="Of a subagent's episode.")
     task: str | None
     step: int | None
-    split: str | None
-    stop_reason: str | None
+    split: records.Split | None
+    stop_reason: records.StopReason | None = Field(description="Null while it is being played.")
     reward: float | None
     advantage: float | None
     url: str
-
-
-class EpisodeList(BaseModel):
-    items: list[EpisodeSummary]
-    next: UUID | None
 
 
 class EpisodeOut(EpisodeSummary):
@@ -66,34 +58,36 @@ class EpisodeOut(EpisodeSummary):
     metadata: dict[str, JsonValue]
 
 
-@router.get("episodes", response=EpisodeList, openapi_extra=_FILTERS)
-def list_episodes(request: UserRequest, paging: Query[Paging]) -> EpisodeList:
-    """`q` is a case-insensitive substring. The others are the filters of the episode list."""
-    form = checked_filter(request.GET, Paging.model_fields)
-    scope = visible(
-        Episode.objects.filter(run=paging.run) if paging.run else Episode.objects.all(), request.user
+@router.get("episodes", response=Page[EpisodeSummary], openapi_extra=_FILTERS)
+def list_episodes(
+    request: UserRequest, cursor: Query[Cursor], project: UUID | None = None, run: UUID | None = None
+) -> Page[EpisodeSummary]:
+    """The newest first. `q` is a case-insensitive substring. The others are the episode list's filters."""
+    user, form = request.user, _filter(request)
+    scope = (
+        find_run(user, run, project).episodes.all()
+        if run
+        else in_project(Episode.objects.all(), user, project)
     )
-    after = find(Episode.objects.all(), request.user, uuid=paging.after) if paging.after else None
-    ids = form.ids(unhidden(scope, request.user), paging.limit + 1, after)
-    rows = Episode.objects.select_related("group", "task").in_bulk(ids[: paging.limit])
+    ids = form.ids(unhidden(scope, user), cursor.limit + 1, _episode_at(cursor, scope))
+    rows = Episode.objects.select_related("group", "task").in_bulk(ids[: cursor.limit])
     items = [_summary(rows[one]) for one in ids if one in rows]
-    return EpisodeList(items=items, next=items[-1].id if len(ids) > paging.limit else None)
+    return Page(items=items, next=str(items[-1].id) if items and len(ids) > cursor.limit else None)
 
 
 @router.get("episodes/export", openapi_extra=_FILTERS)
 def export_episodes(
-    request: UserRequest, format: Format = "jsonl", run: UUID | None = None, project: UUID | None = None
+    request: UserRequest, format: Format = "jsonl", project: UUID | None = None, run: UUID | None = None
 ) -> StreamingHttpResponse:
     """All that match, in one file. `chat` has only their messages and tools, for fine-tuning."""
-    found = find(Run.objects.all(), request.user, id=run) if run else None
-    owner = found.project if found else find_project(request.user, project)
-    form = checked_filter(request.GET, ("format", "run", "project"))
+    owner, found = exported(request.user, project, run)
+    form = _filter(request)
     return downloads.episodes(owner, request.user, (found or owner).episodes.all(), form, format)
 
 
-@router.get("episodes/{uuid:uuid}", response=EpisodeOut)
-def get_episode(request: UserRequest, uuid: UUID) -> EpisodeOut:
-    episode = find_episode(request.user, uuid, "group", "task", "opening")
+@router.get("episodes/{uuid:episode_id}", response=EpisodeOut)
+def get_episode(request: UserRequest, episode_id: UUID) -> EpisodeOut:
+    episode = find_episode(request.user, episode_id, "group", "task", "opening")
     advantages, findings = episode.advantages.order_by("turn"), episode.findings.order_by("turn", "id")
     return EpisodeOut(
         **dict(_summary(episode)),
@@ -108,11 +102,24 @@ def get_episode(request: UserRequest, uuid: UUID) -> EpisodeOut:
     )
 
 
+def _filter(request: UserRequest) -> EpisodeFilter:
+    return checked_filter({key: one for key, one in request.GET.items() if key in EpisodeFilter.base_fields})
+
+
+def _episode_at(cursor: Cursor, scope: QuerySet[Episode]) -> Episode | None:
+    """Its sorted value is read afresh, since that can be far too long for a URL."""
+    try:
+        return scope.get(uuid=UUID(cursor.after)) if cursor.after else None
+    except (ValueError, Episode.DoesNotExist):
+        raise FieldRefusal({"after": f"{NOT_A_CURSOR}, or its episode has been deleted"}) from None
+
+
 def _summary(episode: Episode) -> EpisodeSummary:
     return EpisodeSummary(
         id=episode.uuid,
         run=episode.run_id,
         group=episode.group.uuid if episode.group else None,
+        parent=episode.parent,
         task=episode.task.key if episode.task else None,
         step=episode.step,
         split=episode.split or None,

@@ -1,7 +1,7 @@
 """Cursors. A page begins after the keys of the last row, so rows that come or go meanwhile shift nothing."""
 
 from collections.abc import Callable
-from typing import Annotated, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from django.core import signing
 from django.core.exceptions import ValidationError
@@ -13,17 +13,23 @@ from rollouts.errors import FieldRefusal
 M = TypeVar("M", bound=Model)
 Item = TypeVar("Item")
 
-Limit = Annotated[int, Field(ge=1, le=1000)]
+NOT_A_CURSOR = "this is not the `next` of a page of this list"
 
 
 class Cursor(BaseModel):
     after: str | None = Field(None, description="The `next` of the page before.")
-    limit: Limit = 100
+    limit: int = Field(100, ge=1, le=1000)
+
+
+class Items(BaseModel, Generic[Item]):
+    """A list that comes whole."""
+
+    items: list[Item]
 
 
 class Page(BaseModel, Generic[Item]):
     items: list[Item]
-    next: str | None
+    next: str | None = Field(description="Pass it as `after`. Null on the last page.")
 
 
 def page_of(rows: QuerySet[M], cursor: Cursor, describe: Callable[[M], Item], key: str = "pk") -> Page[Item]:
@@ -34,7 +40,7 @@ def page_of(rows: QuerySet[M], cursor: Cursor, describe: Callable[[M], Item], ke
             value, last = signer.unsign_object(cursor.after)
             rows = rows.filter(Q(**{f"{key}__gt": value}) | Q(**{key: value}, pk__gt=last))
         except (signing.BadSignature, ValidationError):
-            raise FieldRefusal({"after": "this is not the `next` of a page of this list"}) from None
+            raise FieldRefusal({"after": NOT_A_CURSOR}) from None
     found = list(rows.order_by(key, "pk")[: cursor.limit + 1])
     shown = found[: cursor.limit]
     more = signer.sign_object([str(getattr(shown[-1], key)), str(shown[-1].pk)]) if shown != found else None

@@ -7,9 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rollouts.errors import FieldRefusal
 from trainer import presets
-from webapp.accounts.access import UserRequest, find, find_project, visible
+from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
 from webapp.api.paging import Cursor, Page, page_of
+from webapp.api.scopes import find_run, in_project
 from webapp.cleaning import clean_text
 from webapp.controls.state import config_at
 from webapp.jobs.models import Status as RunStatus
@@ -40,6 +41,15 @@ class Fork(BaseModel):
     experiment: str = ""
 
 
+class Resume(BaseModel):
+    """New limits for the run's judges."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    max_cost: float | None = None
+    max_failures: float | None = None
+
+
 class EvaluationOut(BaseModel):
     step: int
     episodes: int
@@ -56,8 +66,8 @@ class RunSummary(BaseModel):
     name: str
     project: UUID
     experiment: str
-    kind: str
-    status: str
+    kind: Run.Kind
+    status: RunStatus
     tags: list[str]
     archived: bool
     step: int
@@ -69,7 +79,7 @@ class RunSummary(BaseModel):
 class RunOut(RunSummary):
     error: str
     logged: int | None = Field(description="Episodes that its clients have logged, arrived or not.")
-    evaluations: list[EvaluationOut]
+    evaluations: list[EvaluationOut] = Field(description="On its held-out tasks. Step 0 is before training.")
     checkpoints: list[int]
     parent: UUID | None
     fork_step: int | None
@@ -98,14 +108,16 @@ def list_runs(
     status: RunStatus | None = None,
 ) -> Page[RunSummary]:
     """The oldest first."""
-    wanted = {"project": project, "experiment__name": clean_text(experiment), "status": status}
-    runs = visible(Run.objects.filter(**{key: one for key, one in wanted.items() if one}), request.user)
+    wanted = {"experiment__name": clean_text(experiment), "status": status}
+    runs = in_project(
+        Run.objects.filter(**{key: one for key, one in wanted.items() if one}), request.user, project
+    )
     return page_of(runs.select_related("experiment"), cursor, _summary, "created_at")
 
 
 @router.get("runs/{uuid:run_id}/steps", response=Page[StepOut])
 def list_steps(request: UserRequest, run_id: UUID, cursor: Query[Cursor]) -> Page[StepOut]:
-    steps = find(Run.objects.all(), request.user, id=run_id).steps.all()
+    steps = find_run(request.user, run_id).steps.all()
     return page_of(steps, cursor, lambda one: StepOut(step=one.number, **vars(one)), "number")
 
 
@@ -121,7 +133,7 @@ def launch_run(request: UserRequest, body: Launch) -> Status[RunOut]:
 
 @router.get("runs/{uuid:run_id}", response=RunOut)
 def get_run(request: UserRequest, run_id: UUID) -> RunOut:
-    return describe(find(Run.objects.all(), request.user, id=run_id))
+    return describe(find_run(request.user, run_id))
 
 
 @router.post("runs/{uuid:run_id}/cancel", response=RunOut)
@@ -137,11 +149,8 @@ def pause_run(request: UserRequest, run_id: UUID) -> RunOut:
 
 
 @router.post("runs/{uuid:run_id}/resume", response=RunOut)
-def resume_run(
-    request: UserRequest, run_id: UUID, max_cost: float | None = None, max_failures: float | None = None
-) -> RunOut:
-    limits = {"max_cost": max_cost, "max_failures": max_failures}
-    judging = {key: value for key, value in limits.items() if value is not None}
+def resume_run(request: UserRequest, run_id: UUID, body: Resume | None = None) -> RunOut:
+    judging = body.model_dump(exclude_none=True) if body else {}
     actions.resume(_to_change(request, run_id), request.user, judging)
     return get_run(request, run_id)
 
@@ -174,10 +183,8 @@ def _summary(run: Run) -> RunSummary:
 
 
 def describe(run: Run) -> RunOut:
-    evaluations, receipt = (
-        run.evaluations.order_by("step").values("step", "episodes", "metrics"),
-        receipt_of(run),
-    )
+    evaluations = run.evaluations.order_by("step").values("step", "episodes", "metrics")
+    receipt = receipt_of(run)
     return RunOut(
         **dict(_summary(run)),
         error=run.job.error if run.job else "",

@@ -5,12 +5,12 @@ from ninja import Query, Router, Status
 from pydantic import BaseModel, ConfigDict, Field
 
 from rollouts import episode as records
-from webapp.accounts.access import UserRequest, find
+from webapp.accounts.access import UserRequest
 from webapp.accounts.models import Role
-from webapp.api.paging import Cursor, Page, page_of
+from webapp.api.paging import Cursor, Items, Page, page_of
+from webapp.api.scopes import find_run
 from webapp.cleaning import clean_text
 from webapp.review.blinding import hidden_episodes
-from webapp.runs.models import Run
 from webapp.transcripts.actions import add_scores
 from webapp.transcripts.models import Score
 from webapp.transcripts.views.episode import find_episode
@@ -41,16 +41,17 @@ class ScoresIn(BaseModel):
 @router.get("runs/{uuid:run_id}/scores", response=Page[ScoreOut])
 def list_scores(request: UserRequest, run_id: UUID, cursor: Query[Cursor], name: str = "") -> Page[ScoreOut]:
     """The newest version of each."""
-    run = find(Run.objects.all(), request.user, id=run_id)
+    run = find_run(request.user, run_id)
     scores = Score.objects.current().filter(episode__run=run, episode__superseded=False)
     scores = scores.exclude(episode__in=hidden_episodes(request.user)).select_related("episode")
     named = scores.filter(name=clean_text(name)) if name else scores
     return page_of(named, cursor, lambda one: ScoreOut(**dict(one.as_record()), episode=one.episode.uuid))
 
 
-@router.post("episodes/{uuid:uuid}/scores", response={201: list[records.Score]})
-def score_episode(request: UserRequest, uuid: UUID, body: ScoresIn) -> Status[list[records.Score]]:
-    """Your own grader's verdict. Sending a name again adds a version. It cannot be a reward."""
-    episode = find_episode(request.user, uuid, "run", role=Role.LAUNCHER)
+@router.post("episodes/{uuid:episode_id}/scores", response={201: Items[ScoreOut]})
+def score_episode(request: UserRequest, episode_id: UUID, body: ScoresIn) -> Status[Items[ScoreOut]]:
+    """Your own grader's scores. Sending a name again adds a version. It cannot be a reward."""
+    episode = find_episode(request.user, episode_id, "run", role=Role.LAUNCHER)
     scores = [records.Score(name=body.name, role=body.role, **dict(one)) for one in body.values]
-    return Status(201, add_scores(episode, request.user, scores))
+    added = add_scores(episode, request.user, scores)
+    return Status(201, Items(items=[ScoreOut(**dict(one), episode=episode.uuid) for one in added]))

@@ -1,29 +1,42 @@
-from typing import Any
 from uuid import UUID
 
 from django.http import StreamingHttpResponse
 from ninja import File, Form, Router, Status, UploadedFile
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Role
+from webapp.api.scopes import find_run
 from webapp.jobs import actions as jobs
-from webapp.runs.models import Run
+from webapp.jobs.models import Status as JobStatus
 from webapp.transfers import downloads, uploads
 from webapp.transfers.models import Upload
 
 router = Router(tags=["Import and export"])
 
 
+class FileOut(BaseModel):
+    file: str
+    format: str
+    run: UUID | None
+    episodes: int
+    turns: int
+    tool_calls: int
+    reward_sum: float | None
+    subagents: int
+    bad_records: int
+    problems: list[str]
+
+
 class ImportOut(BaseModel):
     id: UUID
-    status: str
+    status: JobStatus
     error: str
     activity: str
     runs: list[UUID]
-    added: int
-    files: list[dict[str, Any]]
-    left_out: list[str]
+    added: int = Field(description="Episodes that were new.")
+    files: list[FileOut]
+    left_out: list[str] = Field(description="Why each file that was not read was passed over.")
     url: str
 
 
@@ -54,7 +67,7 @@ def cancel_import(request: UserRequest, import_id: UUID) -> ImportOut:
 @router.get("runs/{uuid:run_id}/export")
 def export_run(request: UserRequest, run_id: UUID, tokens: bool = True) -> StreamingHttpResponse:
     """The whole run and its annotations, as gzipped JSON Lines that any Turnlens imports."""
-    return downloads.whole_run(find(Run.objects.all(), request.user, id=run_id), request.user, tokens=tokens)
+    return downloads.whole_run(find_run(request.user, run_id), request.user, tokens=tokens)
 
 
 @router.get("runs/{uuid:run_id}/checkpoints/{int:step}")
@@ -62,7 +75,7 @@ def download_checkpoint(
     request: UserRequest, run_id: UUID, step: int, resumable: bool = False
 ) -> StreamingHttpResponse:
     """A tar file. With `resumable`, it has the optimizer's state too."""
-    run = find(Run.objects.all(), request.user, id=run_id)
+    run = find_run(request.user, run_id)
     return downloads.checkpoint(run, step, request.user, resumable=resumable)
 
 

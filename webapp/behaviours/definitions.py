@@ -110,6 +110,6 @@ def _term(key: str, value: object) -> str:
         "calls": f"calls {value}",
         "finding": "any finding" if value == "any" else f"finding {words(str(value))}",
         "confirmed": "confirmed hacks",
-        "stop": f"stopped by {words(str(value))}",
+        "stop_reason": f"stopped by {words(str(value))}",
     }
     return phrases.get(key, f"{words(key)} {value}")

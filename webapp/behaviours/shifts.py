@@ -127,7 +127,10 @@ def _samples(episodes: QuerySet[Episode]) -> list[traits.Sample]:
         "episode", *(Lower(Left(one, _READ)) for one in ("reasoning", "text"))
     ):
         texts[episode] += said
-    marks = {one: {f"stop={stop}", *(["tool_errors=yes"] if errors else [])} for one, _, stop, errors in rows}
+    marks = {
+        one: {f"stop_reason={stop}", *(["tool_errors=yes"] if errors else [])}
+        for one, _, stop, errors in rows
+    }
     for episode, name in Finding.objects.flags().filter(episode__in=ids).values_list("episode", "detector"):
         marks[episode].add(Definition.of_detector(name).query)
     return [

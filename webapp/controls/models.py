@@ -1,4 +1,4 @@
-from typing import get_args
+from typing import Literal, get_args
 
 from django.contrib.postgres.fields import ArrayField
 from django.db import models
@@ -32,7 +32,7 @@ class Control(models.Model):
         return f"{reverse('run-controls', args=[self.run_id])}#control-{self.number}"
 
     @property
-    def status(self) -> str:
+    def status(self) -> Literal["waiting", "applied", "refused"]:
         return "refused" if self.refusal else "waiting" if self.step is None else "applied"
 
     @property

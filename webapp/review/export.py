@@ -21,10 +21,10 @@ Record = dict[str, Any]
 _BATCH = 100
 _LONGEST_CELL = 32_000
 """Excel's limit is 32,767."""
-_EPISODE_COLUMNS = ("episode", "run", "step", "split", "task", "prompt", "reward", "advantage")
+_EPISODE_COLUMNS = ("episode", "run", "run_name", "step", "split", "task", "prompt", "reward", "advantage")
 _OPINION_COLUMNS = (
     *("kind", "id", "parent", "author", "at", "label", "severity", "comment"),
-    *("turn", "call", "field", "start", "end", "quote", "queue", "stratum", "probability"),
+    *("turn", "call", "field", "start", "end", "quote", "queue", "queue_name", "stratum", "probability"),
 )
 
 
@@ -78,8 +78,8 @@ def _episode(episode: Episode) -> Record:
     record = episode_record(episode).model_dump(mode="json", exclude={"id", "tokens", "advantages"})
     return {
         "episode": episode.uuid,
-        "run": episode.run.name,
-        "run_id": episode.run_id,
+        "run": episode.run_id,
+        "run_name": episode.run.name,
         "group": episode.group.uuid if episode.group else None,
         "step": episode.step,
         "split": episode.split or None,
@@ -113,8 +113,8 @@ def _item(item: Item, keys: dict[int, str], user: User) -> Record:
     own_only = item.queue.blind and item.status == Item.Status.OPEN
     reviews = [one for one in item.reviews.all() if not own_only or one.reviewer == user]
     return verdict(item, item.adjudicator) | {
-        "queue": item.queue.name,
-        "queue_id": item.queue_id,
+        "queue": item.queue_id,
+        "queue_name": item.queue.name,
         "blind": item.queue.blind,
         "draw": item.draw_id,
         "stratum": item.stratum,

@@ -40,7 +40,7 @@ class Place(BaseModel):
     def checked(self, episode: Episode) -> dict[str, Any]:
         """As an annotation's columns. The quote is taken from what is stored, never from the sender."""
         if self.turn is not None and not episode.turns.filter(index=self.turn).exists():
-            raise Refusal(f"This episode has no turn {self.turn + 1}.")
+            raise Refusal(f"This episode has no turn {self.turn + 1} (index {self.turn}).")
         if (
             self.call is not None
             and not episode.tool_calls.filter(turn__in=[self.turn], position=self.call).exists()

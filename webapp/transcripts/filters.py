@@ -1,6 +1,6 @@
 """Which episodes a list holds, and in what order. All of it lives in the URL's query string."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
@@ -9,7 +9,6 @@ from django.contrib.postgres.aggregates import StringAgg
 from django.db.models import Exists, F, FloatField, Func, OuterRef, Q, QuerySet, Subquery, TextField, Value
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast, Concat, NullIf
-from django.http import QueryDict
 
 from rollouts.episode import StopReason
 from rollouts.errors import FieldRefusal
@@ -21,6 +20,7 @@ from webapp.transcripts.search import matching_ids
 
 COUNT_LIMIT = 1000
 _ALL = 2**31
+_SWITCHES = ("true", "false", "on", "")
 
 _SORTS = {
     "id": "Newest",
@@ -33,7 +33,7 @@ _SORTS = {
     "calls": "Tool calls",
     "tool": "Tools called",
     "errors": "Tool errors",
-    "stop": "Stop reason",
+    "stop_reason": "Stop reason",
     "label": "Label",
 }
 _COLUMNS = {"task": "task__key", "turns": "turn_count", "calls": "call_count", "errors": "error_count"}
@@ -45,7 +45,7 @@ _PLAIN_FILTERS = {
     "advantage_min": "advantage__gte",
     "advantage_max": "advantage__lte",
     "split": "split",
-    "stop": "stop_reason",
+    "stop_reason": "stop_reason",
 }
 
 
@@ -72,7 +72,7 @@ class EpisodeFilter(forms.Form):
     tool = forms.CharField(required=False, max_length=200)
     calls = forms.CharField(required=False, max_length=1000)
     tool_errors = _choice({"yes": "Some", "no": "None"})
-    stop = _choice({reason: reason.replace("_", " ").capitalize() for reason in StopReason})
+    stop_reason = _choice({reason: reason.replace("_", " ").capitalize() for reason in StopReason})
     label = forms.CharField(required=False, max_length=50)
     confirmed = forms.BooleanField(required=False)
     superseded = forms.BooleanField(required=False)
@@ -185,7 +185,7 @@ class EpisodeFilter(forms.Form):
             case "tool":
                 names = Func("tools_called", Value(","), function="array_to_string", output_field=TextField())
                 return NullIf(names, Value(""), output_field=TextField())
-            case "stop":
+            case "stop_reason":
                 return NullIf("stop_reason", Value(""))
             case other:
                 return F(_COLUMNS.get(other, other))
@@ -241,11 +241,16 @@ def _in_a_row(pattern: str) -> Exists:
     return Exists(joined.filter(names__contains=wanted))
 
 
-def checked_filter(values: QueryDict, others: Iterable[str] = ()) -> EpisodeFilter:
+def checked_filter(values: Mapping[str, Any]) -> EpisodeFilter:
     """For programs, which would not notice that a misspelt key had filtered nothing."""
     form = EpisodeFilter(values)
     problems = {key: " ".join(map(str, messages)) for key, messages in form.errors.items()}
-    problems |= dict.fromkeys(values.keys() - form.fields.keys() - set(others), "unknown key")
+    for key in values:
+        if key not in form.fields:
+            problems[key] = "unknown key"
+        elif isinstance(form.fields[key], forms.BooleanField) and str(values[key]).lower() not in _SWITCHES:
+            # Django takes any other text for true, even "0" and "no".
+            problems[key] = "must be true or false"
     if problems:
         raise FieldRefusal(problems)
     return form

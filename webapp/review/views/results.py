@@ -1,24 +1,21 @@
 from uuid import UUID
 
-from django.http import HttpResponse, StreamingHttpResponse
+from django.http import HttpResponse
 from django.http.response import HttpResponseBase
 from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_GET
 
 from webapp.accounts.access import UserRequest, find_project
-from webapp.accounts.models import Project, User
-from webapp.audit.actions import record
-from webapp.review import export, sampling, verdicts
+from webapp.review import sampling, verdicts
 from webapp.review.blinding import hidden_episodes, reveal_listed
+from webapp.review.downloads import download
 from webapp.review.forms import MeasureForm
 from webapp.review.measuring import Sample
-from webapp.review.models import Queue, Review
+from webapp.review.models import Item, Review
 from webapp.review.views.queues import find_queue, queue_context
 from webapp.runs.views.home import run_ids
-from webapp.streaming import chunks_of
 
 SHOWN_TASKS = 50
-_FORMATS = {"jsonl": (export.as_jsonl, "application/jsonl"), "csv": (export.as_csv, "text/csv")}
 
 
 @require_GET
@@ -33,7 +30,7 @@ def results(request: UserRequest, queue_id: UUID) -> HttpResponse:
         (one, [one.truth(item) for item in items], sample.prevalence(one), verdicts.alpha(items, one))
         for one in questions
     ]
-    skipped = queue.items.filter(status="open", reviews__state=Review.State.SKIPPED)
+    skipped = queue.items.filter(status=Item.Status.OPEN, reviews__state=Review.State.SKIPPED)
     context = {
         "form": form,
         "sample": sample,
@@ -52,24 +49,11 @@ def results(request: UserRequest, queue_id: UUID) -> HttpResponse:
 @require_GET
 def export_project(request: UserRequest, project_id: UUID, format: str) -> HttpResponseBase:
     project = find_project(request.user, project_id)
-    return download(project, request.user, format, runs=run_ids(request))
+    runs = [get_object_or_404(project.runs.all(), id=one) for one in run_ids(request)]
+    return download(project, request.user, format, runs=runs)
 
 
 @require_GET
 def export_queue(request: UserRequest, queue_id: UUID, format: str) -> HttpResponseBase:
     queue = find_queue(request, queue_id)
-    return download(queue.project, request.user, format, runs=[], queue=queue)
-
-
-def download(
-    project: Project, user: User, format: str, *, runs: list[UUID], queue: Queue | None = None
-) -> StreamingHttpResponse:
-    known = [get_object_or_404(project.runs.all(), id=one) for one in runs]
-    scope = project.episodes.filter(run__in=known) if known else project.episodes.all()
-    write, content_type = _FORMATS[format]
-    record(project.id, user, "exported", f"queue {queue.name}" if queue else "annotations", detail=format)
-    return StreamingHttpResponse(
-        chunks_of(write(export.records(project, user, scope, queue))),
-        content_type=f"{content_type}; charset=utf-8",
-        headers={"Content-Disposition": f'attachment; filename="annotations.{format}"'},
-    )
+    return download(queue.project, request.user, format, queue=queue)
