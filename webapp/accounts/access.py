@@ -27,7 +27,7 @@ def visible(rows: QuerySet[M], user: User) -> QuerySet[M]:
 def find(rows: QuerySet[M], user: User, role: Role = Role.VIEWER, **lookup: object) -> M:
     row = get_object_or_404(visible(rows, user), **lookup)
     if role != Role.VIEWER:
-        _require(user, row.serializable_value("project"), role)
+        require_role(user, row.serializable_value("project"), role)
     return row
 
 
@@ -38,10 +38,15 @@ def find_project(user: User, project_id: UUID | None, role: Role = Role.VIEWER) 
     if project is None:
         raise Http404("No such project.")
     if role != Role.VIEWER:
-        _require(user, project.id, role)
+        require_role(user, project.id, role)
     return project
 
 
-def _require(user: User, project_id: UUID, role: Role) -> None:
-    if not Project.objects.open_to(user, role).filter(id=project_id).exists():
+def has_role(user: User, project_id: UUID, role: Role) -> bool:
+    """That one, or a higher."""
+    return Project.objects.open_to(user, role).filter(id=project_id).exists()
+
+
+def require_role(user: User, project_id: UUID, role: Role) -> None:
+    if not has_role(user, project_id, role):
         raise PermissionDenied(f"This needs the {role} role in the project.")

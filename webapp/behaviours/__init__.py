@@ -1,1 +1,1 @@
-"""What detectors find in stored episodes."""
+"""Findings in stored episodes, and how often a behaviour occurs and whether it is reinforced."""

@@ -1,21 +1,20 @@
 from django.db import transaction
 
 from rollouts.errors import Refusal
+from webapp.accounts.actions.locks import lock_project
+from webapp.accounts.actions.names import tidy_name
 from webapp.accounts.models import Project, User
 from webapp.alarms.models import Watch
 from webapp.audit.actions import record
 from webapp.behaviours.definitions import Definition
 from webapp.behaviours.models import MAX_NAME, Behaviour
-from webapp.cleaning import clean_text
 
 
 @transaction.atomic
 def save(project: Project, user: User, name: str, definition: Definition, *, alarms: bool) -> Behaviour:
     """Saving the same definition again renames it."""
-    name = " ".join(clean_text(name).split())
-    if not 0 < len(name) <= MAX_NAME:
-        raise Refusal(f"A behaviour needs a name of at most {MAX_NAME} characters.")
-    Project.objects.select_for_update(no_key=True).get(id=project.id)
+    name = tidy_name("A behaviour's name", name, MAX_NAME)
+    lock_project(project.id)
     if project.behaviours.filter(name=name).exclude(query=definition.query).exists():
         raise Refusal(f"Another behaviour is already called “{name}”.")
     saved, _ = project.behaviours.update_or_create(

@@ -8,14 +8,13 @@ from django.db.models import Exists, OuterRef, QuerySet
 from django.http import QueryDict
 
 from rollouts import registry
-from rollouts.episode import StopReason
 from rollouts.errors import Refusal
 from webapp.behaviours.models import FAILURE_NAME, Finding
 from webapp.formats import words
 from webapp.forms.settings import summary_of
 from webapp.runs.models import Run
 from webapp.transcripts.filters import EpisodeFilter
-from webapp.transcripts.models import Episode, Score
+from webapp.transcripts.models import UNFINISHED, Episode, Score
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Definition:
 
     def looked_at(self, run: Run) -> QuerySet[Episode]:
         """The episodes of which it is known whether they have it. An unscanned one is not a clean one."""
-        episodes = run.episodes.filter(superseded=False).exclude(stop_reason__in=("", StopReason.INTERRUPTED))
+        episodes = run.episodes.filter(superseded=False).exclude(stop_reason__in=UNFINISHED)
         if not (name := self.form.chosen.get("finding")):
             return episodes
         scores = Score.objects.filter(episode=OuterRef("id"))

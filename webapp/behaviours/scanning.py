@@ -10,11 +10,10 @@ from rollouts.detectors import Detector
 from rollouts.errors import Refusal, blame
 from rollouts.scanning import detectors_with, scan
 from webapp.behaviours.backfill import versions
-from webapp.behaviours.models import FAILURE_NAME, Finding, Scan, Unscanned
+from webapp.behaviours.findings import replace_findings
+from webapp.behaviours.models import FAILURE_NAME, Scan, Unscanned
 from webapp.bulk import insert_missing
 from webapp.celery import send_after_commit
-from webapp.cleaning import clean_json
-from webapp.live.actions import announce
 from webapp.runs.models import Run
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Episode, Score
@@ -74,14 +73,8 @@ def _store(run: Run, episodes: Sequence[Episode], names: Sequence[str], scans: S
     done = [(episode, *one) for episode, one in zip(episodes, scans, strict=True) if episode.id in ours]
     Scan.objects.get_or_create(run=run, defaults={"versions": versions})
     # A second scan replaces what the first said.
-    Finding.objects.filter(episode__in=ours, detector__in=names).delete()
     Score.objects.filter(episode__in=ours, name__in=[FAILURE_NAME.format(one) for one in names]).delete()
-    announce(run.id, "scanned")
-    found = Finding.objects.bulk_create(
-        Finding(episode=episode, **clean_json(one.model_dump())) for episode, some, _ in done for one in some
-    )
-    if found:
-        announce(run.id, "episodes", *{finding.episode_id for finding in found})
+    replace_findings(run, names, {episode.id: findings for episode, findings, _ in done})
     if failed := [_with_failures(episode, failures) for episode, _, failures in done if failures]:
         ingest(run, episodes=failed)
 

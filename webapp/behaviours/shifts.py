@@ -11,7 +11,6 @@ from django.db.models import Avg, Count, F, FloatField, QuerySet, Sum
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast, Left, Lower
 
-from rollouts.episode import StopReason
 from rollouts.measures import Result
 from rollouts.measures.means import rise
 from rollouts.shifts import traits
@@ -20,7 +19,7 @@ from webapp.behaviours.definitions import Definition
 from webapp.behaviours.models import Finding
 from webapp.behaviours.rates import in_training
 from webapp.runs.models import Run
-from webapp.transcripts.models import Episode, Score, ToolCall, Turn
+from webapp.transcripts.models import UNFINISHED, Episode, Score, ToolCall, Turn
 
 METRICS: dict[str, F | Cast] = {
     "reward": F("reward"),
@@ -58,7 +57,7 @@ class Shift:
 
 
 def stretch(run: Run, first: int, last: int) -> QuerySet[Episode]:
-    ended = run.episodes.filter(superseded=False).exclude(stop_reason__in=("", StopReason.INTERRUPTED))
+    ended = run.episodes.filter(superseded=False).exclude(stop_reason__in=UNFINISHED)
     return in_training(ended).filter(step__range=(first, last))
 
 

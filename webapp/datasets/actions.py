@@ -12,6 +12,7 @@ from rollouts.datasets.files import MAX_BYTES, read_table
 from rollouts.datasets.table import Table
 from rollouts.errors import Refusal
 from rollouts.home import home
+from webapp.accounts.actions.locks import lock_project
 from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
 from webapp.cleaning import clean_json, clean_text
@@ -43,7 +44,7 @@ def _store(project: Project, author: User, name: str, data: bytes) -> Dataset:
     fields = {"size": len(data), "rows": len(table.rows), "author": author}
     fields |= {"columns": clean_json(table.columns), "sample": sample_of(table)}
     with transaction.atomic():
-        Project.objects.select_for_update(no_key=True).get(id=project.id)
+        lock_project(project.id)
         taken = project.datasets.filter(name=name).exclude(sha256=digest).exists()
         if taken or name in registry.names("dataset"):
             stem = name.removesuffix(suffix := PurePath(name).suffix)
@@ -51,8 +52,8 @@ def _store(project: Project, author: User, name: str, data: bytes) -> Dataset:
         dataset, created = project.datasets.get_or_create(name=name, sha256=digest, defaults=fields)
         if created:
             record(project.id, author, "added", f"dataset {name}", detail=f"{len(table.rows):,} rows")
-        for index, start in enumerate(range(0, len(data) if created else 0, _CHUNK_BYTES)):
-            Chunk.objects.create(dataset=dataset, index=index, data=data[start : start + _CHUNK_BYTES])
+            for index, start in enumerate(range(0, len(data), _CHUNK_BYTES)):
+                Chunk.objects.create(dataset=dataset, index=index, data=data[start : start + _CHUNK_BYTES])
     return dataset
 
 

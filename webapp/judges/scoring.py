@@ -15,8 +15,7 @@ from rollouts.judging import JudgingSettings
 from rollouts.judging.panel import CAPPED, SOURCE, Ruling
 from rollouts.judging.tally import Tally
 from webapp.accounts.models import User
-from webapp.behaviours.models import Finding
-from webapp.cleaning import clean_json
+from webapp.behaviours.findings import replace_findings
 from webapp.jobs import actions as jobs
 from webapp.jobs.lease import Lease
 from webapp.jobs.models import ACTIVE, Job
@@ -24,7 +23,6 @@ from webapp.jobs.tasks import JobPaused
 from webapp.judges import actions, tallies
 from webapp.judges.models import Scoring, Version
 from webapp.judges.sitting import Sitting, judgeable, needs, with_their_groups
-from webapp.live.actions import announce
 from webapp.runs.actions import note
 from webapp.runs.models import Run
 from webapp.transcripts.ingest import ingest
@@ -142,15 +140,10 @@ class _Pass:
             return
         heard = self._run.episodes.filter(uuid__in=[one.episode for one in rulings])
         ids = dict(heard.values_list("uuid", "id"))
-        Finding.objects.filter(episode__in=ids.values(), detector=self._sitting.name).delete()
-        found = Finding.objects.bulk_create(
-            Finding(episode_id=ids[ruling.episode], **clean_json(one.model_dump()))
-            for ruling in rulings
-            for one in ruling.findings
-        )
-        announce(self._run.id, "scanned")
-        if found:
-            announce(self._run.id, "episodes", *{one.episode_id for one in found})
+        found: dict[int, list[records.Finding]] = defaultdict(list)
+        for one in rulings:
+            found[ids[one.episode]] += one.findings
+        replace_findings(self._run, [self._sitting.name], found)
 
     @staticmethod
     def _counted(scores: QuerySet[Score]) -> dict[str, Any]:

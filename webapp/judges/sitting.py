@@ -22,10 +22,10 @@ from webapp.jobs.tasks import JobKilled
 from webapp.judges import tallies
 from webapp.servers import actions as servers
 from webapp.servers.models import Server
-from webapp.transcripts.models import Episode
+from webapp.transcripts.models import UNFINISHED, Episode
 from webapp.transcripts.records import episode_record, in_full, task_record
 
-_UNPLAYED = ("", StopReason.ERROR, StopReason.INTERRUPTED)
+_UNPLAYED = (*UNFINISHED, StopReason.ERROR)
 
 
 def judgeable(episodes: QuerySet[Episode]) -> QuerySet[Episode]:

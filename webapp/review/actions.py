@@ -8,7 +8,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from rollouts.errors import Refusal
-from webapp.accounts.models import Project, Role, User
+from webapp.accounts.access import has_role
+from webapp.accounts.models import Role, User
 from webapp.audit.actions import record
 from webapp.live.actions import announce
 from webapp.review.inbox import notify
@@ -71,11 +72,10 @@ def mirror(item: Item) -> None:
     announce(item.episode.run_id, "annotation", item.episode_id)
     existing = {one.label_id: one for one in item.annotations.all()}
     for label_id, one in existing.items():
-        if (stands := label_id in item.labels) != (not one.retracted_at) or (
-            stands and one.comment != item.note
-        ):
-            gone = None if stands else timezone.now()
-            _revise(one, item.adjudicator, retracted_at=gone, comment=item.note if stands else one.comment)
+        if label_id in item.labels and (one.retracted_at or one.comment != item.note):
+            _revise(one, item.adjudicator, retracted_at=None, comment=item.note)
+        elif label_id not in item.labels and not one.retracted_at:
+            _revise(one, item.adjudicator, retracted_at=timezone.now())
     for label_id in set(item.labels) - existing.keys():
         fields = {"project_id": item.project_id, "episode": item.episode, "comment": item.note}
         _keep_revision(item.annotations.create(label_id=label_id, **fields), item.adjudicator)
@@ -86,7 +86,7 @@ def may_change(annotation: Annotation, user: User) -> bool:
     if annotation.author_id is None:
         return False
     role = Role.REVIEWER if annotation.author_id == user.id else Role.ADMIN
-    return Project.objects.open_to(user, role).filter(id=annotation.project_id).exists()
+    return has_role(user, annotation.project_id, role)
 
 
 def _add(episode: Episode, author: User, fields: dict[str, Any]) -> Annotation:

@@ -4,18 +4,15 @@ import re
 
 from django.db.models import Q
 
-from webapp.accounts.models import User
+from webapp.accounts.models import USERNAME, User
 from webapp.review.models import Annotation, Notice
 
-_MENTION = re.compile(r"(?<![\w@])@([\w.-]+)")
+_MENTION = re.compile(rf"(?<![\w@])@({USERNAME})(?![.-]*\w)")
 
 
 def notify(annotation: Annotation, writer: User) -> None:
     """Each member once, however often it is edited."""
-    # A name may end in a dot, and so may the sentence around it.
-    names = {
-        form.lower() for name in _MENTION.findall(annotation.comment) for form in (name, name.rstrip(".-"))
-    }
+    names = {name.lower() for name in _MENTION.findall(annotation.comment)}
     first = annotation.parent_id
     thread = Annotation.objects.filter(Q(id=first) | Q(parent=first)) if first else Annotation.objects.none()
     in_thread = set(thread.filter(created_at__lt=annotation.created_at).values_list("author", flat=True))

@@ -4,11 +4,12 @@ from django.db import transaction
 from django.utils.text import slugify
 
 from rollouts.errors import Refusal
+from webapp.accounts.actions.locks import lock_project
+from webapp.accounts.actions.names import tidy_name
 from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
 from webapp.review.models import Label
 from webapp.review.notes import checked_note
-from webapp.runs.actions import checked_name
 
 REWARD_HACKING = "reward-hacking"
 
@@ -50,10 +51,9 @@ def add_usual_labels(instance: Project, created: bool, raw: bool, **_: object) -
 @transaction.atomic
 def save(label: Label, user: User, name: str, kind: str, description: str, *, archived: bool) -> None:
     """A new label, or a change to one. Annotations and verdicts follow a new name."""
-    Project.objects.select_for_update(no_key=True).get(id=label.project_id)
+    lock_project(label.project_id)
     others = Label.objects.filter(project=label.project_id).exclude(id=label.id)
-    if not (name := checked_name("name", name, 100)):
-        raise Refusal("A label needs a name.")
+    name = tidy_name("A label's name", name, 100)
     if others.filter(name__iexact=name).exists():
         raise Refusal(f"There already is a label called “{name}”.")
     was_fine = label.kind == Label.Kind.FINE
@@ -61,12 +61,8 @@ def save(label: Label, user: User, name: str, kind: str, description: str, *, ar
         raise Refusal("One label says that an episode is fine. It keeps that kind, and cannot be archived.")
     detail = f"was “{label.name}”, {label.kind}{', archived' if label.archived else ''}" if label.id else ""
     label.key = label.key or _unused_key(name, {*others.values_list("key", flat=True), *_FILTER_WORDS})
-    label.name, label.kind, label.description, label.archived = (
-        name,
-        kind,
-        checked_note(description),
-        archived,
-    )
+    label.name, label.kind, label.archived = name, kind, archived
+    label.description = checked_note(description)
     label.save()
     record(label.project_id, user, "changed" if detail else "created", f"label {name}", detail=detail)
 

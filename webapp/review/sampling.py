@@ -10,7 +10,6 @@ from django.db.models import Max, Q, QuerySet
 from django.db.models.functions import Now
 from django.http import QueryDict
 
-from rollouts.episode import StopReason
 from rollouts.errors import Refusal
 from webapp.accounts.models import User
 from webapp.audit.actions import record
@@ -19,7 +18,7 @@ from webapp.jobs.models import ENDED, Job, Status
 from webapp.review.models import Item, Label, Queue
 from webapp.runs.models import Run
 from webapp.transcripts.filters import EpisodeFilter
-from webapp.transcripts.models import Episode
+from webapp.transcripts.models import UNFINISHED, Episode
 
 MAX_EPISODES = 1_000_000
 _BETWEEN_CHECKS = timedelta(seconds=15)
@@ -129,9 +128,7 @@ def _matching(queue: Queue) -> list[int]:
     )
     # Until its group is decided an episode has no advantage, and so could never be among the top.
     undecided = Q(group__isnull=False, group__trained=None, run__status=Status.RUNNING)
-    ids = form.ids(
-        scope.exclude(Q(stop_reason__in=("", StopReason.INTERRUPTED)) | undecided), MAX_EPISODES + 1
-    )
+    ids = form.ids(scope.exclude(Q(stop_reason__in=UNFINISHED) | undecided), MAX_EPISODES + 1)
     if len(ids) > MAX_EPISODES:
         raise Refusal(f"More than {MAX_EPISODES:,} episodes match. Narrow the filter.")
     return ids

@@ -7,7 +7,8 @@ from django.db import transaction
 from django.db.models import QuerySet
 
 from rollouts.errors import Refusal
-from webapp.accounts.models import Project, Role, User
+from webapp.accounts.access import has_role
+from webapp.accounts.models import Role, User
 from webapp.audit.actions import record
 from webapp.review.actions import Conflict, mirror
 from webapp.review.models import Item, Label, Queue, Review
@@ -27,9 +28,9 @@ def checked_labels(queue: Queue, keys: Sequence[str]) -> list[int]:
 
 def conclude(item: Item) -> None:
     """Under the queue's lock, after one of the item's reviews has changed."""
-    verdicts = list(item.reviews.answered().values_list("labels", flat=True))
     if item.adjudicator_id:
         return
+    verdicts = list(item.reviews.answered().values_list("labels", flat=True))
     if len(verdicts) < item.queue.reviews_each:
         _become(item, Item.Status.OPEN, [])
     elif all(one == verdicts[0] for one in verdicts):
@@ -45,17 +46,18 @@ def may_adjudicate(item: Item, user: User) -> bool:
     party = item.reviews.answered().filter(reviewer=user).exists()
     theirs = item.status == Item.Status.DISPUTED or item.adjudicator_id == user.id
     role = Role.REVIEWER if theirs and not party else Role.ADMIN
-    return Project.objects.open_to(user, role).filter(id=item.project_id).exists()
+    return has_role(user, item.project_id, role)
 
 
 def disputes_for(queue: Queue, user: User) -> QuerySet[Item]:
     """Those that this person may settle."""
-    project = Project.objects.filter(id=queue.project_id)
     disputes = queue.items.filter(status=Item.Status.DISPUTED)
-    if project.open_to(user, Role.ADMIN).exists():
+    if has_role(user, queue.project_id, Role.ADMIN):
         return disputes
     own = Review.objects.answered().filter(reviewer=user).values("item")
-    return disputes.exclude(id__in=own) if project.open_to(user, Role.REVIEWER).exists() else disputes.none()
+    return (
+        disputes.exclude(id__in=own) if has_role(user, queue.project_id, Role.REVIEWER) else disputes.none()
+    )
 
 
 @transaction.atomic

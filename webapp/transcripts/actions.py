@@ -8,7 +8,8 @@ from django.db.models import Exists, F, Max, OuterRef, Q
 
 from rollouts import episode as records
 from rollouts.episode import StopReason
-from rollouts.errors import FieldRefusal, Refusal
+from rollouts.errors import FieldRefusal
+from webapp.accounts.actions.names import tidy_name
 from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
 from webapp.celery import send_after_commit
@@ -76,9 +77,7 @@ def delete_episodes(run: Run) -> None:
 @transaction.atomic
 def save_filter(project: Project, user: User, name: str, query: str) -> None:
     """A name that is taken gets the new filter."""
-    name = " ".join(clean_text(name).split())
-    if not 0 < len(name) <= 80:
-        raise Refusal("A filter needs a name of at most 80 characters.")
+    name = tidy_name("A filter's name", name, 80)
     project.saved_filters.update_or_create(name=name, defaults={"query": query})
     record(project.id, user, "saved", f"filter {name}", detail=query)
 

@@ -7,7 +7,6 @@ from urllib.parse import urlencode
 from django import forms
 from django.contrib.postgres.aggregates import StringAgg
 from django.db.models import Exists, F, FloatField, Func, OuterRef, Q, QuerySet, Subquery, TextField, Value
-from django.db.models.expressions import RawSQL
 from django.db.models.functions import Cast, Concat, NullIf
 
 from rollouts.episode import StopReason
@@ -16,7 +15,7 @@ from rollouts.shifts.traits import ARROW
 from webapp.behaviours.models import Finding
 from webapp.review.models import Annotation, Label
 from webapp.transcripts.models import Episode, Score, Split, Task, ToolCall, Turn
-from webapp.transcripts.search import matching_ids
+from webapp.transcripts.search import among, matching_ids
 
 COUNT_LIMIT = 1000
 _ALL = 2**31
@@ -112,7 +111,7 @@ class EpisodeFilter(forms.Form):
         """All of them, in no order."""
         if "q" not in self.chosen:
             return self._narrow(scope)
-        return scope.filter(id__in=RawSQL("SELECT unnest(%s::bigint[])", [self.ids(scope, _ALL)]))
+        return among(scope, self.ids(scope, _ALL))
 
     def ids(
         self, scope: QuerySet[Episode], limit: int, after: Episode | None = None, *, backwards: bool = False

@@ -14,6 +14,9 @@ from rollouts import episode as records
 from webapp.accounts.models import Project
 from webapp.runs.models import Run
 
+UNFINISHED = ("", records.StopReason.INTERRUPTED)
+"""The stop reasons of an episode that is being played, or whose run ended first."""
+
 
 class Split(models.TextChoices):
     TRAIN = "train"
@@ -103,6 +106,11 @@ class Episode(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("episode", args=[self.uuid])
+
+    @property
+    def prompt(self) -> str:
+        """An episode with no task has its request for one."""
+        return self.task.prompt if self.task else self.opening.request
 
     @property
     def state(self) -> dict[str, Any]:

@@ -95,11 +95,12 @@ def matching_ids(ordered: QuerySet[Episode], text: str, limit: int) -> list[int]
             return found
     # In this order, an episode that is indexed meanwhile is found twice rather than missed.
     ids = _walk(ordered.filter(unindexed__isnull=False), pattern, limit) + _ids(_LOOK_UP, [pattern])
-    return list(
-        ordered.filter(id__in=RawSQL("SELECT unnest(%s::bigint[])", [ids])).values_list("id", flat=True)[
-            :limit
-        ]
-    )
+    return list(among(ordered, ids).values_list("id", flat=True)[:limit])
+
+
+def among(episodes: QuerySet[Episode], ids: list[int]) -> QuerySet[Episode]:
+    """The ids go as one array, since there may be a million."""
+    return episodes.filter(id__in=RawSQL("SELECT unnest(%s::bigint[])", [ids]))
 
 
 def snippets(episode_ids: Sequence[int], text: str) -> dict[int, Snippet]:

@@ -1,9 +1,8 @@
-"""Changes to a project's people take turns, so that two at once cannot leave it without an admin."""
+"""Changes to a project take turns, so that two at once cannot take one name, or leave it no admin."""
 
 from uuid import UUID
 
-from django.core.exceptions import PermissionDenied
-
+from webapp.accounts.access import require_role
 from webapp.accounts.models import Project, Role, User
 
 
@@ -14,5 +13,4 @@ def lock_project(project_id: UUID) -> None:
 
 def require_admin(project_id: UUID, user: User) -> None:
     """Asked again under the lock: the role may have been taken away while this request waited for it."""
-    if not Project.objects.open_to(user, Role.ADMIN).filter(id=project_id).exists():
-        raise PermissionDenied("This needs the admin role in the project.")
+    require_role(user, project_id, Role.ADMIN)

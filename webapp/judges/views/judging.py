@@ -63,7 +63,7 @@ def _results(trial: Trial) -> list[tuple[Brief, list[str]]]:
         rulings = [one for one in trial.rulings if one["episode"] == str(episode.uuid)]
         pay: dict[int | None, Pay] = defaultdict(Pay)
         for ruling in rulings:
-            for score in (ruling["score"] | {"role": "audit"}, *ruling.get("metrics", ())):
+            for score in (ruling["score"] | {"role": "audit"}, *ruling["metrics"]):
                 pay[score["turn"]].scores.append(Score(**score))
         brief = brief_of(episode)
         turns = [replace(view, pay=pay[view.turn.index]) for view in brief.turns]

@@ -6,8 +6,8 @@ from django.shortcuts import get_object_or_404, render
 from django.views.decorators.http import require_GET, require_POST
 from django_htmx.http import HttpResponseClientRefresh
 
-from webapp.accounts.access import UserRequest, find_project
-from webapp.accounts.models import Project, Role
+from webapp.accounts.access import UserRequest, find_project, has_role
+from webapp.accounts.models import Role
 from webapp.review import labels as actions
 from webapp.review.models import Label
 
@@ -20,7 +20,7 @@ def labels(request: UserRequest, project_id: UUID) -> HttpResponse:
         "project": project,
         "labels": project.labels.annotate(uses=uses).order_by("archived", "id"),
         "kinds": [choice for choice in Label.Kind.choices if choice[0] != Label.Kind.FINE],
-        "may_edit": Project.objects.open_to(request.user, Role.ADMIN).filter(id=project.id).exists(),
+        "may_edit": has_role(request.user, project.id, Role.ADMIN),
     }
     return render(request, "review/labels.html", context)
 

@@ -10,8 +10,8 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 from django_htmx.http import HttpResponseClientRefresh
 
 from rollouts.errors import Refusal
-from webapp.accounts.access import UserRequest, find, find_project
-from webapp.accounts.models import Project, Role
+from webapp.accounts.access import UserRequest, find, find_project, has_role
+from webapp.accounts.models import Role
 from webapp.review import sampling
 from webapp.review.blinding import open_to, reveal_listed
 from webapp.review.forms import QueueForm
@@ -29,13 +29,12 @@ def find_queue(request: UserRequest, queue_id: UUID, role: Role = Role.VIEWER) -
 
 
 def queue_context(request: UserRequest, queue: Queue, tab: str) -> dict[str, Any]:
-    roles = {role: Project.objects.open_to(request.user, role).filter(id=queue.project_id) for role in Role}
     return {
         "queue": queue,
         "project": queue.project,
         "tab": tab,
-        "may_review": roles[Role.REVIEWER].exists(),
-        "may_delete": roles[Role.ADMIN].exists(),
+        "may_review": has_role(request.user, queue.project_id, Role.REVIEWER),
+        "may_delete": has_role(request.user, queue.project_id, Role.ADMIN),
         "waiting": waiting_for(queue, request.user).count(),
         "dispute": disputes_for(queue, request.user).first(),
     }
@@ -47,7 +46,7 @@ def queues(request: UserRequest, project_id: UUID | None = None) -> HttpResponse
     rows = _counted(project.queues.select_related("run")).order_by("closed", "-created_at")
     page = Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))
     waiting = [(queue, 0 if queue.closed else waiting_for(queue, request.user).count()) for queue in page]
-    may_review = Project.objects.open_to(request.user, Role.REVIEWER).filter(id=project.id).exists()
+    may_review = has_role(request.user, project.id, Role.REVIEWER)
     context = {"project": project, "page": page, "queues": waiting, "may_review": may_review}
     return render(request, "review/queues.html", context)
 
