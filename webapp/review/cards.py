@@ -21,7 +21,7 @@ def card_of(item: Item, *, blind: bool) -> dict[str, Any]:
     turns = turn_views(episode, 0, 2**31 - 1)
     card = {
         "number": item.number,
-        "prompt": episode.prompt,
+        "prompt": episode.whole_prompt,
         "stop_reason": episode.stop_reason,
         "opening": [one for one in opening_fields(episode) if not (blind and _is_graded(one))],
         "state": [one for one in state_fields(episode) if not (blind and _is_graded(one))],

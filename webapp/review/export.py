@@ -84,7 +84,7 @@ def _episode(episode: Episode) -> Record:
         "step": episode.step,
         "split": episode.split or None,
         "task": episode.task.key if episode.task else None,
-        "prompt": episode.prompt,
+        "prompt": episode.whole_prompt,
         "reward": episode.reward,
         "advantage": episode.advantage,
         "advantages": [{"turn": one.turn, "value": one.value} for one in episode.advantages.all()],

@@ -26,7 +26,9 @@ def save(project: Project, author: User, episode_ids: Sequence[int]) -> Dataset:
     for episode in episodes.prefetch_related("turns", "tool_calls"):
         turns = episode.turn_records()
         if turns and all(turn.tool_calls and not turn.replies for turn in turns[:-1]):
-            lines.append(json.dumps(demonstration_row(episode.prompt, turns), ensure_ascii=False) + "\n")
+            lines.append(
+                json.dumps(demonstration_row(episode.whole_prompt, turns), ensure_ascii=False) + "\n"
+            )
     if not lines:
         raise Refusal("None can be imitated: each is held out, did not complete, or has a failed call.")
     return upload(project, author, SimpleUploadedFile("demonstrations.jsonl", "".join(lines).encode()))

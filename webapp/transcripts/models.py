@@ -108,7 +108,7 @@ class Episode(models.Model):
         return reverse("episode", args=[self.uuid])
 
     @property
-    def prompt(self) -> str:
+    def whole_prompt(self) -> str:
         """An episode with no task has its request for one."""
         return self.task.prompt if self.task else self.opening.request
 
