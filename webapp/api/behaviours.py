@@ -5,7 +5,7 @@ from uuid import UUID
 
 from django.http import QueryDict
 from ninja import Query, Router, Status
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
 
 from rollouts.measures import Estimate
 from rollouts.reinforcement import Verdict
@@ -67,7 +67,8 @@ class BehaviourInRun(BaseModel):
 
 class AlarmOut(BaseModel):
     id: UUID
-    kind: Alarm.Kind
+    # Written out, since the schema names a class by its own name, and a run's kind has this one too.
+    kind: Annotated[Alarm.Kind, WithJsonSchema({"type": "string", "enum": Alarm.Kind.values})]
     step: int = Field(description="The first at which its rule held.")
     since: int = Field(description="The last step at which all seemed well.")
     text: str
