@@ -1,3 +1,5 @@
+import re
+from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -92,6 +94,16 @@ def test_a_behaviour_and_its_alarm_give_back_a_filter_that_lists_its_episodes(ap
     run.alarms.create(project=run.project, kind="onset", query=query, since=1, step=2)
     run.alarms.create(project=run.project, kind="lost_signal", since=1, step=3)
     assert [one["filter"] for one in walk(api, f"runs/{run.id}/alarms")] == [saved["filter"], None]
+
+
+def test_the_manual_lists_every_route_and_no_other(client):
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text(encoding="utf-8")
+    served = {
+        (method.upper(), re.sub(r"\{\w+_id\}", "ID", path).replace("{step}", "STEP").removeprefix("/api/v1/"))
+        for path, methods in client.get("/api/v1/openapi.json").json()["paths"].items()
+        for method in methods
+    }
+    assert set(re.findall(r"^\| `(GET|POST|DELETE) (\S+)`", page, re.MULTILINE)) == served
 
 
 def test_a_request_without_a_token_is_told_how_to_send_one(client):
