@@ -126,8 +126,8 @@ def registered():
         if kind in ("dataset", "format"):  # these have no settings
             yield registry.plural(kind), [Member(name) for name in registry.names(kind)]
         else:
-            for name in registry.names(kind):
-                yield from settings(f"{kind} {name}", registry.load(kind, name))
+            for name, plugin in registry.available(kind).items():
+                yield from settings(f"{kind} {name}", plugin)
 
 
 def surface():
