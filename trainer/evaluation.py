@@ -114,7 +114,7 @@ class Evaluator:
     def _arena(self, condition: Condition) -> Arena:
         config, choosers = self._config, self._config.choosers
         examples = self._examples[:count] if (count := condition.value("examples")) else []
-        turns = condition.value("turn limit")
+        turns = condition.value("turn_limit")
         return Arena(
             environment=self._environment,
             rewards=config.rewards,
@@ -126,7 +126,7 @@ class Evaluator:
             limits=Limits(max_turns=turns, max_calls=max(turns, config.limits.max_calls))
             if turns
             else config.limits,
-            thinking_budget=condition.value("thinking budget") or config.thinking.budget,
+            thinking_budget=condition.value("thinking_budget") or config.thinking.budget,
             targets=config.thinking.targets,
             examples=examples,
             seed=config.seed,

@@ -10,7 +10,7 @@ from rollouts.episode import Split
 from rollouts.settings import Columns, Names, Settings
 from rollouts.strategies import Strategy
 
-Variant = Literal["plain", "turn limit", "thinking budget", "examples", "strategy"]
+Variant = Literal["plain", "turn_limit", "thinking_budget", "examples", "strategy"]
 
 
 class EvaluationSettings(Settings):
@@ -57,7 +57,7 @@ class Condition:
             case "examples":
                 return f"{self.setting} example{'s' * (self.setting != 1)}"
             case _:
-                return f"{self.variant} {self.setting}"
+                return f"{self.variant.replace('_', ' ')} {self.setting}"
 
     def value(self, variant: Variant) -> int:
         """0 unless this is a point of that sweep."""
@@ -76,7 +76,7 @@ def _variants(
     settings: EvaluationSettings, names: Mapping[str, Strategy]
 ) -> Iterator[tuple[Variant, int | str]]:
     yield "plain", ""
-    yield from (("turn limit", one) for one in sorted(set(settings.turn_limits)))
-    yield from (("thinking budget", one) for one in sorted(set(settings.thinking_budgets)))
+    yield from (("turn_limit", one) for one in sorted(set(settings.turn_limits)))
+    yield from (("thinking_budget", one) for one in sorted(set(settings.thinking_budgets)))
     yield from (("examples", one) for one in sorted(set(settings.examples)))
     yield from (("strategy", name) for name in sorted(names))

@@ -10,8 +10,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 378, 12, 172
 _COLOURS = 8
 _LETTER, _LINE = 6, 10
 _VARIANTS = {
-    "turn limit": "By turn limit",
-    "thinking budget": "By thinking budget",
+    "turn_limit": "By turn limit",
+    "thinking_budget": "By thinking budget",
     "examples": "By examples in the prompt",
     "strategy": "By strategy",
 }
