@@ -63,7 +63,7 @@ def read_suite(path: Path) -> Iterator[Case]:
 def _check_header(path: Path, header: dict[str, object]) -> None:
     if header.get("format") != FORMAT:
         raise Refusal(f"{path} is not a reward suite; download one from a run's Replay tab")
-    if header.get("version") != VERSION:
+    if header.get("version") not in range(1, VERSION + 1):
         raise Refusal(f"{path} is of version {header.get('version')!r}, which needs a later Turnlens")
 
 

@@ -1,0 +1,1 @@
+from tests.webapp.conftest import api, project, user  # noqa: F401

@@ -1,0 +1,81 @@
+"""What `make.py` and `test_stored.py` do inside a site, through `turnlens django shell`."""
+
+import json
+import sys
+from pathlib import Path
+
+from django.apps import apps
+from django.test import Client
+
+from tests.support.hacked import hacked_run
+from tests.support.review import make_queue, review_all
+from tests.support.rows import flag, make_member
+from tests.support.web import bytes_of
+from trainer.manifest import MANIFEST
+from webapp.accounts.actions import create_token, invites
+from webapp.accounts.models import Role, User
+from webapp.jobs.models import Worker
+from webapp.review import actions as review
+from webapp.runs.checkpoints import key_of
+from webapp.runs.configs import as_toml
+from webapp.runs.models import Run
+from webapp.servers.actions import resolve
+from webapp.storage import storage
+from webapp.transcripts.actions import save_filter
+
+PASSING = {"sessions", "live", "accounts.CacheEntry", "jobs.Worker", "auth", "contenttypes"}
+"""Apps and models whose rows nobody would miss."""
+
+
+def work_as_a_team(run_id):
+    trained = Run.objects.get(id=run_id)
+    project, admin = trained.project, User.objects.get()
+    reviewer, hacked = make_member(project, "reviewer"), hacked_run(project, (0, 0, 2, 3), name="hacked")
+    flagged = flag(hacked.episodes.filter(call_count=3).first(), admin, f"@{reviewer.username}, it repeats")
+    review.reply(flagged, reviewer, "So it does.")
+    queue = make_queue(trained, admin, random=3, reviews_each=2)
+    for user in (admin, reviewer):
+        review_all(queue, user)
+    save_filter(project, admin, "Well paid", "reward_min=1")
+    invites.create(project, admin, Role.VIEWER)
+    # They name the machine that this ran on.
+    Worker.objects.all().delete()
+
+
+def keep_files(run_id, folder):
+    client, run, folder = signed_in(), Run.objects.get(id=run_id), Path(folder)
+    (folder / "run.jsonl.gz").write_bytes(bytes_of(client.get(f"/api/v1/runs/{run.id}/export")))
+    (folder / "suite.jsonl").write_bytes(bytes_of(client.get(f"/projects/{run.project_id}/suite")))
+    (folder / "config.toml").write_text(as_toml(run.config))
+    (folder / MANIFEST).write_bytes(
+        b"".join(storage().chunks(f"{key_of(run.checkpoints.last())}/{MANIFEST}"))
+    )
+
+
+def signed_in():
+    admin = User.objects.get(is_superuser=True)
+    client = Client(headers={"Host": "127.0.0.1", "Authorization": f"Bearer {create_token(admin)}"})
+    client.force_login(admin)
+    return client
+
+
+def get(client, address):
+    answer = client.get(address)
+    assert answer.status_code == 200, (address, answer.status_code)
+    return answer
+
+
+def print_answers():
+    """What the API says of the site, and how many rows it has of each kind. Each run's pages must open."""
+    client, routes = signed_in(), ["projects", "runs", "annotations", "behaviours", "episodes?limit=1000"]
+    for run in Run.objects.all():
+        routes += [f"runs/{run.id}{part}" for part in ("", "/steps", "/scores", "/alarms", "/controls")]
+        routes += [f"runs/{run.id}/results"] * (run.kind == Run.Kind.EVALUATION)
+        episodes = list(run.episodes.order_by("id").values_list("uuid", flat=True))
+        routes += [f"episodes/{one}" for one in episodes[:: max(1, len(episodes) // 8)]]
+        for page in (f"/runs/{run.id}", f"/runs/{run.id}/episodes", f"/episodes/{episodes[0]}"):
+            get(client, page)
+    answers = {route: get(client, f"/api/v1/{route}").json() for route in routes}
+    kept = (one for one in apps.get_models() if not PASSING & {one._meta.app_label, one._meta.label})
+    rows = {one._meta.label: one.objects.count() for one in kept}
+    json.dump({"answers": answers, "rows": rows, "key": resolve("endpoint", "paid").key}, sys.stdout)
