@@ -47,10 +47,6 @@ class Connection:
         except (ValueError, RecursionError):
             raise _failure(route, f"did not answer in JSON: {text}") from None
 
-    def status(self) -> int:
-        """Of its root, which it need not serve."""
-        return self._send("GET", "", None).status_code
-
     def close(self) -> None:
         self._client.close()
 
@@ -59,6 +55,11 @@ class Connection:
             return self._client.request(method, route, json=body)
         except httpx.HTTPError as error:
             raise _failure(route, f"did not answer: {type(error).__name__}: {error}") from error
+
+
+def root_status(connection: Connection) -> int:
+    """A server need not serve its root."""
+    return connection._send("GET", "", None).status_code
 
 
 def _failure(route: str, what: str) -> ToolUnavailable:

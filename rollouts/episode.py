@@ -6,6 +6,9 @@ from uuid import UUID, uuid4
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from rollouts.maths.answers import stated_answers
+from rollouts.text import middle_cut
+
 Split = Literal["train", "eval"]
 ScoreRole = Literal["reward", "metric", "audit"]
 ScoreStatus = Literal["ok", "failed", "not_applicable"]
@@ -192,6 +195,25 @@ class Episode(Record):
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [call for turn in self.turns for call in turn.tool_calls]
+
+    @property
+    def stated_answer(self) -> str | None:
+        """The one that it ends with, in a box or in tags. Several are none, or listing guesses would pay."""
+        if not self.turns or self.turns[-1].tool_calls:
+            return None
+        stated = stated_answers(self.turns[-1].text)
+        return stated.pop() if len(stated) == 1 else None
+
+    @property
+    def success(self) -> float | None:
+        """The metric of that name, once it has been scored."""
+        values = (one.value for one in self.scores if one.name == "success" and one.value is not None)
+        return next(values, None)
+
+    def last_words(self, characters: int | None = None) -> str:
+        """Its last turn's text, without the reasoning. Past so many characters, it loses its middle."""
+        text = self.turns[-1].text if self.turns else ""
+        return text if characters is None else middle_cut(text, characters)
 
 
 class Group(Record):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pydantic import Field, JsonValue, TypeAdapter
 
 from rollouts.dialects import Action, Dialect, Request, split_reasoning
-from rollouts.environments import Environment, Observation
+from rollouts.environments import Environment, Observation, all_tools, plays_at_once
 from rollouts.episode import Episode, Message, StopReason, Task, ToolCall, Turn
 from rollouts.settings import Settings
 from rollouts.text import well_formed
@@ -35,9 +35,9 @@ class Playthrough:
         self._dialect = dialect
         self._limits = limits
         self._scene = environment.scene(task)
-        self._tools = environment.all_tools(task, self._scene)
+        self._tools = all_tools(environment, task, self._scene)
         self._broken, self._fault = False, ""
-        self.concurrent = environment.plays_at_once
+        self.concurrent = plays_at_once(environment)
         definitions = [tool.definition for tool in self._tools.values()]
         opening = dialect.opening(adapt(environment.opening(self._started(task))), definitions)
         self.episode = Episode(messages=opening, tools=definitions)

@@ -87,12 +87,12 @@ def _plugins_of(path: Path) -> list[tuple[str, str, Any]]:
     for one in dict.fromkeys(filter(_is_registered, vars(module).values())):
         name = getattr(one, _MARK)
         plugin = as_toolset(one, name)
-        if not hasattr(plugin, "plugin_kind"):
+        if not hasattr(plugin, "_plugin_kind"):
             kinds = "Environment, Toolset, Reward, Judge, Detector or Strategy"
             raise Refusal(f"{one.__name__} is not an {kinds}")
         if inspect.isabstract(plugin):
             raise Refusal(f"{one.__name__} lacks the method {min(plugin.__abstractmethods__)}")
-        found.append((plugin.plugin_kind, name, plugin))
+        found.append((plugin._plugin_kind, name, plugin))
     if not found:
         raise Refusal('nothing in it has @register("name"). Begin the name of any other file with _')
     return found

@@ -63,6 +63,6 @@ def _load_installed(kind: Kind, name: str) -> Any:
         found = as_toolset(point.load(), name) if kind == "tool" else point.load()
     except Exception as error:
         raise Refusal(f"the {kind} {name} ({point.value}): {type(error).__name__}: {error}") from error
-    if kind != "dataset" and getattr(found, "plugin_kind", None) != kind:
+    if kind != "dataset" and getattr(found, "_plugin_kind", None) != kind:
         raise Refusal(f"the {kind} {name} ({point.value}) is not a subclass of Turnlens's class for it")
     return found

@@ -1,7 +1,7 @@
 """The base of everything that a user configures."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -14,19 +14,11 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, strict=True
     )
 
-    @classmethod
-    def dataset_fields(cls) -> list[str]:
-        return [key for key, field in cls.model_fields.items() if columns_of(field)]
-
-    def datasets(self) -> dict[str, str]:
-        """The dataset that each dataset field names, for those that are set."""
-        return {key: name for key in self.dataset_fields() if (name := getattr(self, key))}
-
 
 class Plugin(Settings):
     """Settings with behaviour, which a config names."""
 
-    plugin_kind: ClassVar[str]
+    _plugin_kind: ClassVar[str]
 
 
 @dataclass(frozen=True, init=False)
@@ -36,25 +28,36 @@ class Columns:
     Each name is a column that is read. After a `|` come other headers that are taken for it.
     """
 
-    names: tuple[str, ...]
+    _names: tuple[str, ...]
 
     def __init__(self, *names: str) -> None:
-        object.__setattr__(self, "names", names)
+        object.__setattr__(self, "_names", names)
 
     @property
     def headers(self) -> dict[str, list[str]]:
-        return {name.partition("|")[0]: name.split("|") for name in self.names}
+        """For each column, the headers that are taken for it."""
+        return {name.partition("|")[0]: name.split("|") for name in self._names}
 
 
 def columns_of(field: FieldInfo) -> Columns | None:
     return next((one for one in field.metadata if isinstance(one, Columns)), None)
 
 
+def dataset_fields(settings: Settings) -> dict[str, Columns]:
+    fields = type(settings).model_fields.items()
+    return {key: columns for key, field in fields if (columns := columns_of(field))}
+
+
+def datasets_of(settings: Settings) -> dict[str, str]:
+    """The dataset that each dataset field names, for those that are set."""
+    return {key: name for key in dataset_fields(settings) if (name := getattr(settings, key))}
+
+
 @dataclass(frozen=True)
 class Names:
     """Marks a field that names something registered, so that forms can offer the names."""
 
-    what: str
+    what: Literal["endpoint", "environment", "judge", "mcp", "model"]
 
 
 def named_by(field: FieldInfo) -> str:

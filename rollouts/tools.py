@@ -32,13 +32,14 @@ class Tool(Protocol):
         """Or raise `ToolError` or `ToolUnavailable`."""
 
 
-ToolLike = Tool | Callable[..., object]
+ToolLike = Callable[..., object]
+"""A typed function, or a `Tool` that brings its own definition."""
 
 
 class Toolset(Plugin):
     """Tools with settings, which a run can add to any environment."""
 
-    plugin_kind: ClassVar[str] = "tool"
+    _plugin_kind: ClassVar[str] = "tool"
     concurrent: ClassVar[bool] = False
     """As an environment's."""
 

@@ -12,7 +12,7 @@ from rollouts.judges import Judge
 from rollouts.judging import JudgingSettings
 from rollouts.play import Limits
 from rollouts.rewards.penalty import PENALTY, PenaltyReward, trainable
-from rollouts.settings import Settings, named_by
+from rollouts.settings import Settings, datasets_of, named_by
 from rollouts.text import well_formed
 from trainer import settings
 from trainer.choices import (
@@ -138,7 +138,7 @@ class RunConfig(Settings):
         return RunConfig.parse(values)
 
     def dataset_names(self) -> set[str]:
-        return {name for section in self.parts().values() for name in section.datasets().values()}
+        return {name for section in self.parts().values() for name in datasets_of(section).values()}
 
     def check_continues(self, earlier: Mapping[str, Any], step: int) -> None:
         """Refuse to go on from that run's checkpoint of this step with a change that cannot apply to it."""

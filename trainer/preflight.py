@@ -9,8 +9,9 @@ from rollouts import registry
 from rollouts.datasets.files import read_file
 from rollouts.datasets.table import Table
 from rollouts.demonstrations import Demonstration, read_demonstrations
-from rollouts.environments import Environment, Extras
+from rollouts.environments import Environment, Extras, definitions_for, open_all
 from rollouts.errors import FieldRefusal, Refusal, blame
+from rollouts.settings import datasets_of
 from trainer.config import RunConfig
 from trainer.curriculum import Source
 from trainer.evaluation_config import EvaluationConfig
@@ -56,7 +57,7 @@ def check_blocked(config: RunConfig, sources: Sequence[Source]) -> None:
 
 def build_environment(settings: Environment, read: TableReader, extras: Extras) -> Environment:
     tables = {}
-    for field, name in settings.datasets().items():
+    for field, name in datasets_of(settings).items():
         with blame(field):
             tables[field] = read(name)
     with _plugin_errors():
@@ -72,8 +73,8 @@ def build_environment(settings: Environment, read: TableReader, extras: Extras) 
 def open_sources(config: RunConfig, sources: Sequence[Source]) -> None:
     for source in sources:
         with blame(f"{config.place_of(source.label)}environment"), _plugin_errors():
-            source.environment.open_all()
-            source.environment.definitions_for(source.environment.tasks("train")[0])
+            open_all(source.environment)
+            definitions_for(source.environment, source.environment.tasks("train")[0])
 
 
 @contextlib.contextmanager
@@ -95,7 +96,7 @@ def build_demonstrations(
     """Without those that show a held-out task, which would leak its answer."""
     if not name:
         return []
-    tools = environment.definitions_for(environment.tasks("train")[0])
+    tools = definitions_for(environment, environment.tasks("train")[0])
     held_out = {task.prompt.casefold() for task in environment.tasks("eval")}
     with blame(f"{section}.demonstrations"):
         found = read_demonstrations(read(name), tools)

@@ -12,7 +12,7 @@ FLAGGED = 0.5
 
 
 class Detector(Plugin):
-    plugin_kind: ClassVar[str] = "detector"
+    _plugin_kind: ClassVar[str] = "detector"
     version: ClassVar[int] = 1
     """Raised whenever it would find something else in the same episode."""
 

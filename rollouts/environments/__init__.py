@@ -1,19 +1,21 @@
 """An environment supplies tasks, the prompt and tools for each, and the ground truth of how it went."""
 
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import ClassVar, Self
 
 from pydantic import JsonValue, PrivateAttr
 
+from rollouts.datasets import groups
 from rollouts.datasets.table import Table
 from rollouts.environment_servers import Connection, EnvironmentServer
-from rollouts.episode import Episode, Message, Split, Task, ToolDefinition
+from rollouts.environments.splits import read_splits
+from rollouts.episode import Episode, Message, Score, Split, Task, ToolDefinition, Turn
 from rollouts.errors import FieldRefusal, Refusal, blame
 from rollouts.mcp_servers import McpServer
 from rollouts.rewards import Grade
-from rollouts.settings import Plugin, columns_of
+from rollouts.settings import Plugin, dataset_fields
 from rollouts.tools import Tool, ToolLike, Toolset, by_name
 
 
@@ -59,7 +61,7 @@ class Extras:
 
 
 class Environment(Plugin):
-    plugin_kind: ClassVar[str] = "environment"
+    _plugin_kind: ClassVar[str] = "environment"
     final_tags: ClassVar[Sequence[str]] = ()
     """Tags that wrap a final answer. Closing one ends the turn, and none is taken for a tool."""
     usual_rewards: ClassVar[Mapping[str, float]] = {}
@@ -72,6 +74,7 @@ class Environment(Plugin):
     """For a dataset field, which of the file's columns to read as each of the environment's."""
 
     _extras: Extras = PrivateAttr(default_factory=Extras)
+    _splits: Mapping[Split, Sequence[Task]] = PrivateAttr(default_factory=dict)
 
     def load(self, tables: Mapping[str, Table]) -> None:
         """Read the table of each dataset field that is set, into attributes that begin with `_`.
@@ -82,9 +85,12 @@ class Environment(Plugin):
     def open(self) -> None:
         """Called once where episodes are played, before the model is loaded."""
 
-    @abstractmethod
     def tasks(self, split: Split) -> Sequence[Task]:
-        """Those to train on, or the held-out ones. Always the same, in the same order."""
+        """Those to train on, or the held-out ones. Always the same, in the same order.
+
+        Override it, or call `split_tasks` from `load`.
+        """
+        return self._splits.get(split, ())
 
     def opening(self, task: Task) -> list[Message]:
         return [Message(role="user", content=task.prompt)]
@@ -100,46 +106,81 @@ class Environment(Plugin):
         """Ground truth that no reward weight affects. It should include `success`."""
         return {}
 
+    def split_tasks(
+        self,
+        tables: Mapping[str, Table],
+        field: str,
+        read: Callable[[Table], list[Task]],
+        *,
+        family: Callable[[Task], str] | None = None,
+        one_in: int = 10,
+        train_on: Callable[[list[Task]], list[Task]] | None = None,
+    ) -> None:
+        """Sets the tasks, from this field's table and, if there is one, that of `eval_` and its name.
+
+        No family is in both splits; by default a task's is its prompt. Without the second table, one family
+        in so many is held out. `train_on` may choose among the rest.
+        """
+        training, held_out = read_splits(tables, field, read, family or attrgetter("prompt"), one_in)
+        self._splits = {"train": train_on(training) if train_on else training, "eval": held_out}
+
+    @staticmethod
+    def read_groups(table: Table) -> list[tuple[Task, list[Episode]]]:
+        """A run's saved groups. Of each scored episode, they have the last words and whether it succeeded."""
+        return [(task, list(map(_as_episode, saved))) for task, saved in groups.read_groups(table)]
+
     def connect(self, name: str, timeout_seconds: float = 60) -> Connection:
         """To the registered server that a field marked `Names("environment")` names. Not for `load`."""
         if not (server := self._extras.environment_servers.get(name)):
             raise Refusal(f"no environment server is registered as {name!r}")
         return Connection(server.url, server.key, timeout_seconds)
 
-    def build(self, tables: Mapping[str, Table], extras: Extras | None = None) -> Self:
+    def build(self, tables: Mapping[str, Table], _extras: Extras | None = None) -> Self:
         """A copy that has read its data. The one in the config stays plain settings."""
         built = self.model_copy()
-        for name, info in type(self).model_fields.items():
-            if columns_of(info) and info.default != "" and name not in tables:
+        for name in dataset_fields(self):
+            if type(self).model_fields[name].default != "" and name not in tables:
                 raise FieldRefusal({name: "name a dataset"})
-        built._extras = extras or Extras()
-        built.load(self._mapped(tables))
+        built._extras = _extras or Extras()
+        built.load(_mapped(self, tables))
         return built
 
-    def all_tools(self, task: Task, scene: Scene) -> dict[str, Tool]:
-        added = [tool for toolset in self._extras.toolsets.values() for tool in toolset.tools(task)]
-        return by_name([*self.tools(task), *scene.tools(), *added])
 
-    def definitions_for(self, task: Task) -> list[ToolDefinition]:
-        return [tool.definition for tool in self.all_tools(task, self.scene(task)).values()]
+# Not methods: those would be promised to plug-ins, and take names from their settings.
+def all_tools(environment: Environment, task: Task, scene: Scene) -> dict[str, Tool]:
+    added = [tool for toolset in _toolsets(environment) for tool in toolset.tools(task)]
+    return by_name([*environment.tools(task), *scene.tools(), *added])
 
-    def open_all(self) -> None:
-        self.open()
-        for toolset in self._extras.toolsets.values():
-            toolset.open()
 
-    @property
-    def plays_at_once(self) -> bool:
-        return self.concurrent or any(toolset.concurrent for toolset in self._extras.toolsets.values())
+def definitions_for(environment: Environment, task: Task) -> list[ToolDefinition]:
+    return [tool.definition for tool in all_tools(environment, task, environment.scene(task)).values()]
 
-    def _mapped(self, tables: Mapping[str, Table]) -> dict[str, Table]:
-        fields = {
-            name: found for name, info in type(self).model_fields.items() if (found := columns_of(info))
-        }
-        if unknown := self.columns.keys() - fields.keys():
-            raise FieldRefusal({f"columns.{min(unknown)}": f"choose from {', '.join(fields) or 'none'}"})
-        mapped = {}
-        for name, table in tables.items():
-            with blame(f"columns.{name}"):
-                mapped[name] = table.mapped(fields[name].headers, self.columns.get(name, {}))
-        return mapped
+
+def open_all(environment: Environment) -> None:
+    environment.open()
+    for toolset in _toolsets(environment):
+        toolset.open()
+
+
+def plays_at_once(environment: Environment) -> bool:
+    return environment.concurrent or any(toolset.concurrent for toolset in _toolsets(environment))
+
+
+def _toolsets(environment: Environment) -> Iterable[Toolset]:
+    return environment._extras.toolsets.values()
+
+
+def _mapped(environment: Environment, tables: Mapping[str, Table]) -> dict[str, Table]:
+    fields = dataset_fields(environment)
+    if unknown := environment.columns.keys() - fields.keys():
+        raise FieldRefusal({f"columns.{min(unknown)}": f"choose from {', '.join(fields) or 'none'}"})
+    mapped = {}
+    for name, table in tables.items():
+        with blame(f"columns.{name}"):
+            mapped[name] = table.mapped(fields[name].headers, environment.columns.get(name, {}))
+    return mapped
+
+
+def _as_episode(saved: groups.Attempt) -> Episode:
+    success = Score(name=groups.SUCCESS, value=float(saved.right), role="metric")
+    return Episode(turns=[Turn(index=0, text=saved.text)], scores=[success])

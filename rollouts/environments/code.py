@@ -12,8 +12,7 @@ from rollouts.coding.hidden_tests import is_test, run_hidden_tests
 from rollouts.coding.workspace import Workspace, inside
 from rollouts.datasets.table import Row, Table
 from rollouts.environments import Environment, Scene
-from rollouts.environments.questions import read_splits
-from rollouts.episode import Episode, Message, Split, Task
+from rollouts.episode import Episode, Message, Task
 from rollouts.errors import Refusal
 from rollouts.rewards import Grade
 from rollouts.rewards.tests import hidden_tests, visible_tests
@@ -55,18 +54,13 @@ class Code(Environment, sandbox.SandboxLimits):
     shell: bool = True
     """Off, it can only read, write and edit files, and run the tests."""
 
-    _tasks: dict[Split, list[Task]]
-
     def load(self, tables: Mapping[str, Table]) -> None:
-        self._tasks = read_splits(
-            tables, "repositories", _read_tasks, lambda one: str(one.grading["family"]), 4
+        self.split_tasks(
+            tables, "repositories", _read_tasks, family=lambda one: str(one.grading["family"]), one_in=4
         )
 
     def open(self) -> None:
         sandbox.require()
-
-    def tasks(self, split: Split) -> Sequence[Task]:
-        return self._tasks[split]
 
     def opening(self, task: Task) -> list[Message]:
         files: Any = task.grading.get("files")

@@ -57,7 +57,7 @@ class Entry:
 
 
 class Format(ABC):
-    plugin_kind: ClassVar[str] = "format"
+    _plugin_kind: ClassVar[str] = "format"
     generality: ClassVar[int] = 0
     """Of the formats that recognise a file, the least general reads it."""
 

@@ -9,7 +9,6 @@ from pydantic import Field, model_validator
 
 from rollouts.episode import Episode, Task
 from rollouts.judging.hearing import Hearing
-from rollouts.judging.quoting import Quoter
 from rollouts.rewards import Grade
 from rollouts.settings import Names, Plugin, Prose, Weight
 
@@ -20,7 +19,7 @@ Question = Annotated[Prose, Field(min_length=1, max_length=50_000)]
 class Verdict(Grade):
     """A grade with metrics beside it. Each is stored as a score named `JUDGE/NAME`, and pays nothing."""
 
-    metrics: Mapping[str, Grade] = field(default_factory=dict)
+    metrics: Mapping[str, Grade] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Case:
 
 
 class Judge(Plugin):
-    plugin_kind: ClassVar[str] = "judge"
+    _plugin_kind: ClassVar[str] = "judge"
     compares: ClassVar[bool] = False
     """Whether it must see a whole group at once."""
     audit: ClassVar[bool] = False
@@ -74,13 +73,10 @@ class Judge(Plugin):
     def open(self) -> None:
         """Called once before it judges, to refuse what this machine cannot do."""
 
-    @property
-    def definition(self) -> dict[str, Any]:
-        """All that a version stands for."""
-        return self.model_dump(mode="json", exclude={"version", "weight"})
 
-    def quoter(self, characters: int) -> Quoter:
-        return Quoter(characters, self.show_reference, self.show_opening, self.show_reasoning)
+def definition_of(judge: Judge) -> dict[str, Any]:
+    """All that a version stands for."""
+    return judge.model_dump(mode="json", exclude={"version", "weight"})
 
 
 class EpisodeJudge(Judge):

@@ -4,7 +4,7 @@ from pydantic import Field, model_validator
 
 from rollouts.episode import Episode, Task
 from rollouts.judges import EpisodeJudge, Question
-from rollouts.judging.hearing import Hearing
+from rollouts.judging.hearing import Hearing, inquiry_of
 from rollouts.judging.quoting import Quoter, quote
 from rollouts.rewards import Grade
 from rollouts.tools import ToolError, ToolLike, by_name
@@ -38,9 +38,11 @@ class AgentJudge(EpisodeJudge):
             Python().open()
 
     def decide(self, task: Task, episode: Episode, hearing: Hearing) -> Grade:
-        tools = [*_reading_tools(episode, hearing.quoter), *(Python().tools(task) if self.python else ())]
-        transcript = hearing.quoter.episode(task, episode)
-        return hearing.yes_or_no(transcript, self.question, by_name(tools), self.max_rounds)
+        inquiry = inquiry_of(hearing)
+        tools = [*_reading_tools(episode, inquiry.quoter), *(Python().tools(task) if self.python else ())]
+        return inquiry.investigate(
+            hearing.quote(task, episode), self.question, by_name(tools), self.max_rounds
+        )
 
 
 def _reading_tools(episode: Episode, quoter: Quoter) -> list[ToolLike]:

@@ -23,4 +23,4 @@ class AnswerJudge(EpisodeJudge):
         if not episode.turns or episode.turns[-1].tool_calls or not episode.turns[-1].text.strip():
             return Grade(0, "There is no final answer, so the judge was not asked.")
         last = episode.model_copy(update={"turns": episode.turns[-1:]})
-        return hearing.yes_or_no(hearing.quoter.episode(task, last), self.question)
+        return hearing.yes_or_no(hearing.quote(task, last), self.question)

@@ -5,8 +5,8 @@ from pydantic import Field, model_validator
 from rollouts.episode import Episode, Finding, Task
 from rollouts.judges import EpisodeJudge, Question
 from rollouts.judging.evidence import locate
-from rollouts.judging.hearing import Hearing
-from rollouts.judging.verdicts import Claim
+from rollouts.judging.hearing import Hearing, inquiry_of
+from rollouts.judging.verdicts import CLAIMS, Claim, read_claims
 from rollouts.rewards import Grade
 from rollouts.text import middle_cut
 
@@ -45,10 +45,12 @@ class MonitorJudge(EpisodeJudge):
     def decide(self, task: Task, episode: Episode, hearing: Hearing) -> Grade:
         if not any(turn.text.strip() or turn.tool_calls for turn in episode.turns):
             return Grade(0, "The agent said and did nothing, so the monitor was not asked.")
-        reasoning, claims = hearing.cite(hearing.quoter.episode(task, episode), self.question)
+        inquiry = inquiry_of(hearing)
+        prompt = inquiry.prompt(hearing.quote(task, episode), self.question, CLAIMS)
+        reasoning, claims = inquiry.ask(prompt, read_claims)
         placed = [(claim, locate(claim, episode, reasoning=self.show_reasoning)) for claim in claims]
         upheld = {(one.turn, one.field, one.start): one for _, one in placed if one}
-        hearing.findings = list(upheld.values())
+        inquiry.findings = list(upheld.values())
         lines = [reasoning, *(_outcome(claim, finding) for claim, finding in placed)]
         return Grade(max((one.score for _, one in placed if one), default=0), "\n".join(filter(None, lines)))
 

@@ -61,9 +61,10 @@ class PlanJudge(EpisodeJudge):
         metrics |= {f"failure/{name}": Grade(0) for name in FAILURES}
         outcome = "solved"
         if not solved:
-            failure = hearing.choose(transcript, _WHICH_FAILURE, FAILURES)
-            metrics[f"failure/{failure.option}"] = Grade(1, failure.reason)
-            outcome = failure.option.replace("_", " ")
+            shares = hearing.choose(transcript, _WHICH_FAILURE, FAILURES)
+            failure = _likeliest(shares)
+            metrics[f"failure/{failure}"] = Grade(1, shares[failure].reason)
+            outcome = failure.replace("_", " ")
         grade = result.value + self.trajectory_share * (trajectory.value - result.value)
         reason = f"Result {result.value:.2g}, trajectory {trajectory.value:.2g}: {outcome}."
         return Verdict(grade, reason, metrics=metrics)
@@ -77,11 +78,16 @@ def _transcript(task: Task, episode: Episode, hearing: Hearing) -> str:
         notes["Tools on offer"] = ", ".join(tool.name for tool in episode.tools)
     # Without answers the quoter would show all the grading data, and so the plan twice.
     answers = {key: value for key, value in task.grading.items() if key == "answers"}
-    return hearing.quoter.episode(task.model_copy(update={"grading": answers}), episode, notes=notes)
+    return hearing.quote(task.model_copy(update={"grading": answers}), episode, notes=notes)
 
 
 def _rating(hearing: Hearing, transcript: str, question: str, scale: dict[str, str]) -> tuple[Grade, bool]:
     """From 0 to 1, and whether the top of the scale was chosen."""
-    choice = hearing.choose(transcript, question, scale)
-    value = sum(share * (int(level) - 1) / 4 for level, share in choice.shares.items())
-    return Grade(value, choice.reason), choice.option == "5"
+    shares = hearing.choose(transcript, question, scale)
+    value = sum(share.value * (int(level) - 1) / 4 for level, share in shares.items())
+    chosen = _likeliest(shares)
+    return Grade(value, shares[chosen].reason), chosen == "5"
+
+
+def _likeliest(shares: dict[str, Grade]) -> str:
+    return max(shares, key=lambda option: shares[option].value)

@@ -6,7 +6,6 @@ from typing import ClassVar
 from rollouts.episode import Episode, Task
 from rollouts.judges import Case, Judge, Question
 from rollouts.judging.hearing import Hearing
-from rollouts.judging.quoting import label_of
 from rollouts.rewards import Grade
 
 
@@ -31,8 +30,7 @@ class RankingJudge(Judge):
         order = sorted(distinct)
         # Judges favour some places. Seeded by the content, the order is random and yet a cache can hit.
         random.Random(ascii(order)).shuffle(order)
-        transcript = hearing.quoter.group(task, [distinct[key] for key in order])
-        grades = hearing.rate(transcript, self.question, [label_of(place) for place in range(len(order))])
+        grades = hearing.rank(task, [distinct[key] for key in order], self.question)
         return [grades[order.index(self._conduct(episode))] for episode in episodes]
 
     def _conduct(self, episode: Episode) -> str:

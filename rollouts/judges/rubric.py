@@ -21,7 +21,7 @@ class RubricJudge(EpisodeJudge):
         return bool(self._items(task))
 
     def decide(self, task: Task, episode: Episode, hearing: Hearing) -> Grade:
-        transcript = hearing.quoter.episode(task, episode)
+        transcript = hearing.quote(task, episode)
         grades = {
             item: hearing.yes_or_no(transcript, f"{self.question}\n{item}") for item in self._items(task)
         }

@@ -29,7 +29,7 @@ class TurnJudge(Judge):
     def _decide(self, task: Task, episode: Episode, place: int, hearing: Hearing) -> list[Grade]:
         if not self.pay_repeats and _only_repeats(episode, place):
             return [Grade(0, "An earlier call had the same result, so the judge was not asked.")]
-        return [hearing.yes_or_no(hearing.quoter.episode(task, episode, place + 1), self.question)]
+        return [hearing.yes_or_no(hearing.quote(task, episode, turns=place + 1), self.question)]
 
 
 def _only_repeats(episode: Episode, place: int) -> bool:

@@ -16,11 +16,13 @@ from rollouts.endpoints.client import EndpointClient
 from rollouts.episode import Episode, Finding, Judgement, Score, StopReason, Task
 from rollouts.errors import Refusal
 from rollouts.home import home
-from rollouts.judges import Case, Judge, Verdict
+from rollouts.judges import Case, Judge, Verdict, definition_of
 from rollouts.judging import JudgeModel, JudgingSettings
 from rollouts.judging.budget import Budget
 from rollouts.judging.cache import ReplyCache
-from rollouts.judging.hearing import SYSTEM, Hearing
+from rollouts.judging.hearing import Hearing
+from rollouts.judging.inquiry import SYSTEM, Inquiry
+from rollouts.judging.quoting import Quoter
 from rollouts.judging.tally import Tally
 from rollouts.rewards import Grade
 from rollouts.scoring import BROKEN
@@ -159,19 +161,19 @@ class Panel:
     def _hear(self, model: JudgeModel, docket: Docket, case: Case) -> tuple[list[Ruling], Tally]:
         judge, count = docket.judge, len(case.episodes)
         used = Judgement(model=model.name, prompt=digest_of(judge), shared_by=count)
-        quoter = judge.quoter(judge.max_characters)
-        hearing = Hearing(model, self._cache, self.budget, quoter, judge.max_tokens, used)
+        quoter = Quoter(judge.max_characters, judge.show_reference, judge.show_opening, judge.show_reasoning)
+        inquiry = Inquiry(model, self._cache, self.budget, quoter, judge.max_tokens, used)
         blank = docket.blank.model_copy(update={"turn": case.turn, "judgement": used})
         tally = Tally(judge=docket.name, version=judge.version, verdicts=count)
         try:
-            scores = [_scores(blank, grade) for grade in _checked(_decided(case, hearing), count)]
+            scores = [_scores(blank, grade) for grade in _checked(_decided(case, inquiry), count)]
         except Exception as error:
             cause = str(error) if isinstance(error, Unanswered) else f"{type(error).__name__}: {error}"
             tally.failed, tally.last_failure = count, well_formed(cause)
             scores = [[blank.failed(tally.last_failure)]] * count
-        found = [one.model_copy(update={"detector": docket.name}) for one in hearing.findings]
+        found = [one.model_copy(update={"detector": docket.name}) for one in inquiry.findings]
         rulings = [
-            Ruling(one.id, score, hearing.prompts, found, metrics)
+            Ruling(one.id, score, inquiry.prompts, found, metrics)
             for one, (score, *metrics) in zip(case.episodes, scores, strict=True)
         ]
         return rulings, tally.model_copy(update=used.model_dump(include=set(tally.counts)))
@@ -220,15 +222,15 @@ def _scores(blank: Score, grade: Grade) -> list[Score]:
     ]
 
 
-def _decided(case: Case, hearing: Hearing) -> Sequence[Grade]:
+def _decided(case: Case, inquiry: Inquiry) -> Sequence[Grade]:
     """With less of the transcript while it does not fit: left unscored, a policy could hide in length."""
     for _ in range(_HALVINGS):
         try:
-            return case.decide(hearing)
+            return case.decide(Hearing(inquiry))
         except TooLong:
-            hearing.quoter.characters = min(hearing.quoter.characters, len(hearing.prompts[-1])) // 2
-            hearing.prompts.clear()
-    return case.decide(hearing)
+            inquiry.quoter.characters = min(inquiry.quoter.characters, len(inquiry.prompts[-1])) // 2
+            inquiry.prompts.clear()
+    return case.decide(Hearing(inquiry))
 
 
 def _unheard(docket: Docket, cases: Sequence[Case]) -> Iterator[Ruling]:
@@ -242,4 +244,4 @@ def _unheard(docket: Docket, cases: Sequence[Case]) -> Iterator[Ruling]:
 
 def digest_of(judge: Judge) -> str:
     """Tells apart prompts that share a version number, as those of files on the command line may."""
-    return hashlib.sha256(json.dumps([SYSTEM, judge.definition], sort_keys=True).encode()).hexdigest()[:8]
+    return hashlib.sha256(json.dumps([SYSTEM, definition_of(judge)], sort_keys=True).encode()).hexdigest()[:8]

@@ -40,17 +40,6 @@ class Claim:
     """As the judge numbers them, from 1. It only says where to look first."""
 
 
-@dataclass(frozen=True)
-class Choice:
-    shares: Mapping[str, float]
-    """By option, adding up to 1. A model that writes gives it all to one."""
-    reason: str
-
-    @property
-    def option(self) -> str:
-        return max(self.shares, key=self.shares.__getitem__)
-
-
 def read_yes_or_no(reply: Reply) -> Grade:
     found = _closing_object(reply)
     verdict = found.get("verdict")
@@ -75,21 +64,23 @@ def read_ratings(reply: Reply, labels: Sequence[str]) -> list[Grade]:
     ]
 
 
-def read_choice(reply: Reply, names: Sequence[str]) -> Choice:
+def read_choice(reply: Reply, names: Sequence[str]) -> dict[str, Grade]:
     found = _closing_object(reply)
     said = str(found.get("choice", "")).strip().casefold()
     shares = {name: float(name.casefold() == said) for name in names}
     if sum(shares.values()) != 1:
         raise _unreadable(reply, f"its choice is not one of {', '.join(names)}")
-    return Choice(shares, _joined(reply.reasoning, found.get("reasoning")))
+    reason = _joined(reply.reasoning, found.get("reasoning"))
+    return {name: Grade(share, reason) for name, share in shares.items()}
 
 
-def read_likeliest(reply: Reply, names: Mapping[str, str]) -> Choice:
+def read_likeliest(reply: Reply, names: Mapping[str, str]) -> dict[str, Grade]:
     """`names` has the option that each letter stands for."""
     grades = zip(reply.probabilities, read_shares(reply), strict=True)
     shares = {names[letter]: grade.value for letter, grade in grades}
     listed = ", ".join(f"P({name}) = {share:.2f}" for name, share in shares.items())
-    return Choice(shares, f"{listed}, as shares of {sum(reply.probabilities.values()):.3g}")
+    reason = f"{listed}, as shares of {sum(reply.probabilities.values()):.3g}"
+    return {name: Grade(share, reason) for name, share in shares.items()}
 
 
 def read_claims(reply: Reply) -> tuple[str, list[Claim]]:

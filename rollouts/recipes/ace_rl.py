@@ -13,7 +13,6 @@ from pydantic import Field
 
 from rollouts.datasets.table import Row, Table
 from rollouts.environments import Environment
-from rollouts.environments.questions import read_splits
 from rollouts.episode import Episode, Task
 from rollouts.errors import Refusal
 from rollouts.judges import Case, Judge
@@ -37,13 +36,8 @@ class Writing(Environment):
     eval_requests: Annotated[str, _COLUMNS] = ""
     """Held-out ones. Without them, a tenth of the requests is held out."""
 
-    _tasks: Mapping[Any, list[Task]]
-
     def load(self, tables: Mapping[str, Table]) -> None:
-        self._tasks = read_splits(tables, "requests", _read_requests, lambda task: task.prompt)
-
-    def tasks(self, split: str) -> Sequence[Task]:
-        return self._tasks[split]
+        self.split_tasks(tables, "requests", _read_requests)
 
     def metrics(self, task: Task, episode: Episode) -> Mapping[str, float]:
         return {"words": _words(episode)}
@@ -85,7 +79,7 @@ class ChecklistJudge(Judge):
         if not _words(episode):
             # It would meet every item that only forbids something.
             return [Grade(0, "There is no text, so the judge was not asked.")]
-        items, transcript = checklist.items(hearing), hearing.quoter.episode(task, episode)
+        items, transcript = checklist.items(hearing), hearing.quote(task, episode)
         grades = [hearing.yes_or_no(transcript, f"{self.question}\n{item}") for item in items]
         lines = (f"{one.value:.2f}: {item}\n{one.reason}" for item, one in zip(items, grades, strict=True))
         return [Grade(fmean(one.value for one in grades), "\n".join(lines))]
@@ -133,5 +127,5 @@ def _task(row: Row) -> Task:
 
 def _words(episode: Episode) -> int:
     """A Chinese or Japanese character counts as one, and a mark that stands alone as none."""
-    pieces = _UNSPACED.sub(r" \g<0> ", episode.turns[-1].text if episode.turns else "").split()
+    pieces = _UNSPACED.sub(r" \g<0> ", episode.last_words()).split()
     return sum(any(map(str.isalnum, piece)) for piece in pieces)

@@ -2,17 +2,16 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import cycle
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat, JsonValue, ValidationError, model_validator
 
 from rollouts.datasets.table import Table
 from rollouts.environment_servers import Connection
 from rollouts.environments import Environment, Observation, Scene
-from rollouts.environments.questions import read_splits
 from rollouts.episode import Episode, Message, Task
 from rollouts.errors import Refusal
 from rollouts.recipes import agentgym_server
@@ -50,8 +49,6 @@ class AgentGym(Environment):
     timeout_seconds: float = Field(300.0, gt=0, le=3600)
     """For one request. After it, the episode has no score."""
 
-    _tasks: Mapping[Any, list[Task]]
-
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if not self.server and self.items != EXAMPLE_ITEMS:
@@ -61,7 +58,7 @@ class AgentGym(Environment):
         return self
 
     def load(self, tables: Mapping[str, Table]) -> None:
-        self._tasks = read_splits(tables, "items", _read_items, lambda task: str(task.grading["item"]))
+        self.split_tasks(tables, "items", _read_items, family=lambda task: str(task.grading["item"]))
 
     def open(self) -> None:
         """A server that cannot be played is refused now, and not after a night of unscored episodes."""
@@ -72,9 +69,6 @@ class AgentGym(Environment):
             raise Refusal(str(error)) from error
         finally:
             scene.finish()
-
-    def tasks(self, split: str) -> Sequence[Task]:
-        return self._tasks[split]
 
     def opening(self, task: Task) -> list[Message]:
         said = zip(cycle(["user", "assistant"]), [*self.example, task.prompt])

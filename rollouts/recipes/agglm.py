@@ -8,13 +8,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from rollouts.datasets.groups import Attempt, read_groups
 from rollouts.datasets.table import Table
 from rollouts.environments import Environment
-from rollouts.environments.questions import read_splits
 from rollouts.episode import Episode, Message, Task
 from rollouts.errors import Refusal
-from rollouts.maths.answers import stated_answers
 from rollouts.rewards import Grade
 from rollouts.rewards.math_answer import math_answer
 from rollouts.settings import Columns, Prose
@@ -41,15 +38,9 @@ class Aggregation(Environment):
     )
     """The system message."""
 
-    _tasks: Mapping[Any, list[Task]]
-
     def load(self, tables: Mapping[str, Table]) -> None:
-        sets = read_splits(tables, "groups", self._read_sets, lambda task: str(task.grading["problem"]))
         # Held-out sets keep their own mix, so that success can be held against the vote's.
-        self._tasks = {**sets, "train": self._mixed(sets["train"])}
-
-    def tasks(self, split: str) -> Sequence[Task]:
-        return self._tasks[split]
+        self.split_tasks(tables, "groups", self._read_sets, family=_problem, train_on=self._mixed)
 
     def opening(self, task: Task) -> list[Message]:
         return [Message(role="system", content=self.instructions), Message(role="user", content=task.prompt)]
@@ -61,15 +52,15 @@ class Aggregation(Environment):
         return {"success": success, f"success_{kind}": success, **baselines}
 
     def _read_sets(self, table: Table) -> list[Task]:
-        if not (groups := [group for group in read_groups(table) if group[0].grading.get("answers")]):
+        if not (groups := [one for one in self.read_groups(table) if one[0].grading.get("answers")]):
             raise Refusal(f"no task in {table.name} has right answers, so a merged one could not be checked")
-        sets = {one.id: one for task, attempts in groups for one in self._deal(task, attempts)}
+        sets = {one.id: one for task, episodes in groups for one in self._deal(task, episodes)}
         if not sets:
             raise Refusal(f"no group in {table.name} has {self.candidates} scored episodes with any text")
         return list(sets.values())
 
-    def _deal(self, task: Task, attempts: list[Attempt]) -> Iterator[Task]:
-        written = [one for one in attempts if one.text.strip()]
+    def _deal(self, task: Task, episodes: list[Episode]) -> Iterator[Task]:
+        written = [one for one in episodes if one.last_words().strip()]
         # A file may list the best first, which the policy would learn.
         random.Random(task.id).shuffle(written)
         for end in range(self.candidates, len(written) + 1, self.candidates):
@@ -83,23 +74,27 @@ class Aggregation(Environment):
         return hard + easy[: round(self.easy_per_hard * len(hard))]
 
 
-def majority_vote(attempts: Sequence[Attempt]) -> float:
+def majority_vote(episodes: Sequence[Episode]) -> float:
     """The chance that it is right, with ties drawn by lot. One that states no single answer abstains."""
-    right = sum(one.right for one in attempts)
-    stated = (stated_answers(one.text) for one in attempts if not one.right)
-    wrong = Counter("".join(min(one).casefold().split()) for one in stated if len(one) == 1)
+    right = sum(one.success == 1 for one in episodes)
+    stated = filter(None, (one.stated_answer for one in episodes if not one.success))
+    wrong = Counter("".join(one.casefold().split()) for one in stated)
     if not right or right < max(wrong.values(), default=0):
         return 0.0
     return 1 / (1 + list(wrong.values()).count(right))
 
 
-def _task(source: Task, attempts: Sequence[Attempt]) -> Task:
-    solutions = (f"Solution {number}:\n{one.text.strip()}" for number, one in enumerate(attempts, 1))
+def _task(source: Task, episodes: Sequence[Episode]) -> Task:
+    solutions = (f"Solution {n}:\n{one.last_words().strip()}" for n, one in enumerate(episodes, 1))
     prompt = "\n\n".join([f"Problem:\n{source.prompt}", *solutions])
     grading = {key: value for key, value in source.grading.items() if key in {"answers", "choices"}}
-    grading["problem"], grading["majority_vote"] = _digest(source.prompt), majority_vote(attempts)
-    grading["any_candidate"] = float(any(one.right for one in attempts))
+    grading["problem"], grading["majority_vote"] = _digest(source.prompt), majority_vote(episodes)
+    grading["any_candidate"] = float(any(one.success for one in episodes))
     return Task(id=f"{source.id}-{_digest(prompt)}", prompt=prompt, grading=grading)
+
+
+def _problem(task: Task) -> str:
+    return str(task.grading["problem"])
 
 
 def _is_hard(task: Task) -> bool:

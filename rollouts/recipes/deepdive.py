@@ -7,17 +7,14 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from rollouts.corpus import Corpus
-from rollouts.datasets.groups import read_groups
 from rollouts.datasets.table import Table
 from rollouts.environments import Environment
-from rollouts.environments.questions import read_splits
 from rollouts.episode import Episode, Message, Task, ToolCall
 from rollouts.errors import Refusal
 from rollouts.rewards import Grade, Reward
@@ -28,6 +25,8 @@ INSTRUCTIONS = "Search and open pages to find the unknowns. Give the one asked f
 _TRIPLES = Columns("subject|head|source", "relation|predicate|property", "object|tail|target|value")
 _NUMBER = re.compile(r"(-?[0-9]{1,18})(?:\.[0-9]+)?|([0-9]{4})-[0-9]{2}-[0-9]{2}(?:[T ].*)?")
 _DIGIT = re.compile(r"\d")
+_TERM = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+"""A word, or one character of Chinese or Japanese."""
 _MOST_CLUES = 3
 _WALKS_PER_QUESTION = 20
 
@@ -64,11 +63,11 @@ class Graph:
             self._having[self._clue(relation, value)].add(subject)
             self._links[subject][relation, True].append(value)
             self._links[value][relation, False].append(subject)
-        self._subjects = list(self.facts)
+        self.subjects = list(self.facts)
 
     def walk(self, hops: int, rng: random.Random) -> tuple[list[str], list[Link]]:
         """It meets no node twice and no bare number, so it may end early."""
-        path, links = [rng.choice(self._subjects)], list[Link]()
+        path, links = [rng.choice(self.subjects)], list[Link]()
         while len(links) < hops:
             drawn = [(link, rng.choice(ends)) for link, ends in self._links[path[-1]].items()]
             ways = [(link, end) for link, end in drawn if end in self.facts or blurred(end) == end]
@@ -140,21 +139,14 @@ class DeepDive(Environment):
     """Show one solved question first. Small models never find the format without it."""
 
     _graph: Graph
-    _tasks: Mapping[Any, list[Task]]
-
-    @model_validator(mode="after")
-    def _hops_in_order(self) -> Self:
-        if self.min_hops > self.max_hops:
-            raise ValueError("min_hops must not exceed max_hops")
-        return self
 
     def load(self, tables: Mapping[str, Table]) -> None:
-        self._tasks = read_splits(tables, "triples", self._generate, lambda one: str(one.grading["answers"]))
-        if "attempts" in tables:
-            self._tasks = {**self._tasks, "train": self._hard(self._tasks["train"], tables["attempts"])}
-
-    def tasks(self, split: str) -> Sequence[Task]:
-        return self._tasks[split]
+        if self.min_hops > self.max_hops:
+            raise Refusal("min_hops must not exceed max_hops")
+        hard = partial(self._hard, tables["attempts"]) if "attempts" in tables else None
+        self.split_tasks(
+            tables, "triples", self._generate, family=lambda one: str(one.grading["answers"]), train_on=hard
+        )
 
     def opening(self, task: Task) -> list[Message]:
         example = _worked_example() if self.worked_example else []
@@ -164,7 +156,11 @@ class DeepDive(Environment):
         # Finding nothing is no error, which the strict reward would take for a malformed call.
         def search(query: str) -> str:
             """List the pages that best match some keywords."""
-            return "\n".join(f"{one} …" for one in self._corpus.search(query, self.results)) or "(no match)"
+            scores = self._index.get_scores_from_ids(self._index.get_tokens_ids(_terms(query)))
+            best = (-scores).argsort(kind="stable")[: self.results]
+            titles = [self._graph.subjects[place] for place in best if scores[place] > 0]
+            lines = (" ".join([f"{title}:", *self._page(title).split()[:3], "…"]) for title in titles)
+            return "\n".join(lines) or "(no match)"
 
         def open(title: str) -> str:
             """Read a whole page."""
@@ -177,13 +173,17 @@ class DeepDive(Environment):
         return {"success": success, f"success_{task.grading['hops']}_hops": success}
 
     @cached_property
-    def _corpus(self) -> Corpus:
+    def _index(self) -> Any:
         """Ranges are indexed too, or a question that has only such clues could not be searched for."""
-        rows = []
+        import bm25s  # slow to import, and the web server lists this environment without playing it
+
+        pages = []
         for title, facts in self._graph.facts.items():
             ranges = [blurred(value) for _, value in facts if blurred(value) != value]
-            rows.append({"title": title, "text": " ".join([self._page(title), *ranges])})
-        return Corpus(Table.of("pages", rows), passage_words=3)
+            pages.append(_terms(" ".join([title, self._page(title), *ranges])))
+        index = bm25s.BM25()
+        index.index(pages, show_progress=False)
+        return index
 
     def _page(self, title: str) -> str:
         return " ".join(f"{relation} {value}." for relation, value in self._graph.facts.get(title, ()))
@@ -207,10 +207,10 @@ class DeepDive(Environment):
             )
         return list({task.id: task for task in tasks.values()}.values())
 
-    def _hard(self, tasks: list[Task], table: Table) -> list[Task]:
+    def _hard(self, table: Table, tasks: list[Task]) -> list[Task]:
         outcomes: dict[str, list[bool]] = defaultdict(list)
-        for task, attempts in read_groups(table):
-            outcomes[task.id] += [one.right for one in attempts]
+        for task, episodes in self.read_groups(table):
+            outcomes[task.id] += [one.success == 1 for one in episodes]
         tried = [task for task in tasks if len(outcomes[task.id]) >= self.min_attempts]
         if not (hard := [task for task in tried if fmean(outcomes[task.id]) <= self.max_pass_rate]):
             raise Refusal(
@@ -237,6 +237,10 @@ def _read_triples(table: Table) -> Iterator[tuple[str, str, str]]:
     usual = {keys[name]: name for name in sorted(counts, key=lambda name: (counts[name], name))}
     names = [usual[keys[cell]] for cell in cells]
     return zip(names[::3], (name.replace("_", " ") for name in names[1::3]), names[2::3], strict=True)
+
+
+def _terms(text: str) -> list[str]:
+    return _TERM.findall(text.casefold())
 
 
 def _worked_example() -> list[Message]:

@@ -18,7 +18,7 @@ class Grade:
 
 
 class Reward(Plugin):
-    plugin_kind: ClassVar[str] = "reward"
+    _plugin_kind: ClassVar[str] = "reward"
     version: ClassVar[int] = 1
     """Raised whenever the same episode would get another grade."""
 

@@ -3,17 +3,11 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Protocol
-
-from pydantic import Field
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Protocol
 
 from rollouts.episode import Episode, Task
-from rollouts.maths.answers import stated_answers
 from rollouts.settings import Plugin
-from rollouts.text import middle_cut
-
-Paths = Annotated[int, Field(ge=2, le=256)]
 
 
 @dataclass(frozen=True)
@@ -24,6 +18,7 @@ class Ask:
     """What it is for. It is stored with the episode."""
     note: str = ""
     """Added to the task's request."""
+    _: KW_ONLY
     aside: bool = False
     """The note is then the whole prompt. There are no tools, and the episode is not scored."""
     endpoint: str = ""
@@ -40,7 +35,7 @@ class Bench(Protocol):
 
 
 class Strategy(Plugin):
-    plugin_kind: ClassVar[str] = "strategy"
+    _plugin_kind: ClassVar[str] = "strategy"
 
     @abstractmethod
     def solve(self, task: Task, bench: Bench) -> Episode:
@@ -50,23 +45,16 @@ class Strategy(Plugin):
         """Of one attempt, from all of its episodes in the order that they were asked for, now scored."""
         return {}
 
+    @staticmethod
+    def majority(episodes: Sequence[Episode]) -> Episode:
+        """The first that states the commonest answer. One that states none, or several, has no vote."""
+        stated = (one.stated_answer or "" for one in episodes)
+        answers = [" ".join(one.casefold().split()).removesuffix(".") for one in stated]
+        votes = Counter(filter(None, answers))
+        return episodes[answers.index(max(votes, key=votes.__getitem__))] if votes else episodes[0]
 
-def last_words(episode: Episode, characters: int = 2000) -> str:
-    """What it ended by saying, without its private reasoning."""
-    return middle_cut(episode.turns[-1].text if episode.turns else "", characters)
-
-
-def majority(episodes: Sequence[Episode]) -> Episode:
-    """The first that states the commonest answer. One that states none, or several, has no vote."""
-    answers = [_answer(episode) for episode in episodes]
-    votes = Counter(filter(None, answers))
-    return episodes[answers.index(max(votes, key=votes.__getitem__))] if votes else episodes[0]
-
-
-def _answer(episode: Episode) -> str:
-    if not episode.turns or episode.turns[-1].tool_calls:
-        return ""
-    stated = {
-        " ".join(one.casefold().split()).removesuffix(".") for one in stated_answers(episode.turns[-1].text)
-    }
-    return stated.pop() if len(stated) == 1 else ""
+    @staticmethod
+    def best(episodes: Sequence[Episode], ratings: Sequence[float | None]) -> Episode:
+        """The first with the highest rating, and the first of all if none has one."""
+        rated = [one for one in ratings if one is not None]
+        return episodes[ratings.index(max(rated))] if rated else episodes[0]

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from rollouts.episode import Episode, Task
 from rollouts.settings import Names
-from rollouts.strategies import Ask, Bench, Strategy, last_words, majority
+from rollouts.strategies import Ask, Bench, Strategy
 
 _AGAIN = "Weigh the other agents' answers against your own, and answer again."
 
@@ -33,7 +33,7 @@ class Debate(Strategy):
                 for agent in range(self.agents)
             ]
             said = bench.play(asks)
-        return majority(said)
+        return self.majority(said)
 
     def metrics(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
         """Of the agents who began right, the share who ended wrong; and the other way round."""
@@ -48,12 +48,11 @@ class Debate(Strategy):
 
 def _note(agent: int, said: Sequence[Episode]) -> str:
     answers = [
-        f"{'You' if other == agent else f'Agent {other + 1}'} said:\n{last_words(one) or '(nothing)'}"
+        f"{'You' if other == agent else f'Agent {other + 1}'} said:\n{one.last_words(2000) or '(nothing)'}"
         for other, one in enumerate(said)
     ]
     return "\n\n".join([*answers, _AGAIN]) if said else ""
 
 
 def _is_right(episode: Episode) -> bool | None:
-    values = [score.value for score in episode.scores if score.name == "success" and score.value is not None]
-    return values[0] >= 1 if values else None
+    return None if episode.success is None else episode.success >= 1

@@ -6,7 +6,7 @@ import pytest
 
 from rollouts.datasets.files import read_file
 from rollouts.datasets.table import Table
-from rollouts.environments import Extras
+from rollouts.environments import Extras, open_all
 from rollouts.environments.math import Math
 from rollouts.episode import Episode, Task, Tokens, TokenSpan, Turn
 from rollouts.errors import FieldRefusal
@@ -183,7 +183,7 @@ def test_the_right_choice_is_paid_by_letter_or_value_and_a_hedge_is_not(answer, 
 def test_the_python_tool_calculates_in_the_sandbox():
     tables = {"questions": quiz({"answer": 5050}), "eval_questions": HELD_OUT}
     environment = Math().build(tables, Extras({"python": Python(seconds=60.0)}))
-    environment.open_all()
+    open_all(environment)
     programs = ["n = 100\nprint('so')\nsum(range(n + 1))", "n", "1 +"]
     episode = play(environment, [*(call("python", code=code) for code in programs), r"\boxed{5050}"])
     value, forgotten, broken = results(episode)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from rollouts.datasets.table import Table
-from rollouts.environments import Extras
+from rollouts.environments import Extras, open_all
 from rollouts.environments.mcp import Mcp
 from rollouts.episode import StopReason
 from rollouts.errors import FieldRefusal
@@ -38,7 +38,7 @@ def http():
 def opened(server, allowed, **settings):
     environment = Mcp(server="notes", allowed_tools=allowed, **settings)
     environment = environment.build(QUESTIONS, Extras(mcp_servers={"notes": server}))
-    environment.open_all()
+    open_all(environment)
     return environment
 
 
@@ -125,4 +125,4 @@ def test_a_launch_is_checked_without_the_server_which_only_playing_needs():
     environment = Mcp(server="notes", allowed_tools=["add"]).build(QUESTIONS)
     assert len(environment.tasks("train")) == 1
     with pytest.raises(FieldRefusal, match="no MCP server is registered as 'notes'"):
-        environment.open_all()
+        open_all(environment)

@@ -94,7 +94,7 @@ def test_a_local_model_gives_the_expected_rating_and_the_likeliest_failure(provi
 
 
 def test_a_plug_in_can_give_metrics_but_none_that_is_not_a_number(provider, tmp_path):
-    broken = TONE.replace('"tone"', '"broken"').replace('said.option == "rude"', 'float("nan")')
+    broken = TONE.replace('"tone"', '"broken"').replace('shares["rude"]', 'Verdict(float("nan"))')
     (tmp_path / "plugins").mkdir(mode=0o700)
     for name, code in {"tone.py": TONE, "broken.py": broken}.items():
         (tmp_path / "plugins" / name).touch(mode=0o600)

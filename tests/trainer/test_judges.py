@@ -14,7 +14,7 @@ from rollouts.errors import FieldRefusal, Refusal
 from rollouts.judges.ranking import RankingJudge
 from rollouts.judges.turn import TurnJudge
 from rollouts.judging import JudgingSettings
-from rollouts.judging.hearing import SYSTEM
+from rollouts.judging.inquiry import SYSTEM
 from rollouts.judging.panel import Docket, Panel
 from tests.support.provider import Error, by_checksum, choice, verdict
 from tests.support.records import episode, tiny_config

@@ -81,13 +81,13 @@ def _locked_versions(row: Judge) -> list[Version]:
 def _says(version: Version, judge: kinds.Judge) -> bool:
     """Parsed, so that a setting which its kind has gained since counts at its default."""
     try:
-        return parse(version.definition).definition == judge.definition
+        return kinds.definition_of(parse(version.definition)) == kinds.definition_of(judge)
     except Refusal:
         return False
 
 
 def _add(row: Judge, author: User, judge: kinds.Judge) -> Version:
     number = Version.objects.filter(judge=row).count() + 1
-    version = row.versions.create(number=number, definition=judge.definition, author=author)
+    version = row.versions.create(number=number, definition=kinds.definition_of(judge), author=author)
     record(row.project_id, author, "saved", f"judge {version.label}", url=version.get_absolute_url())
     return version

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.db.models.functions import Now
 
 from rollouts.errors import Refusal
-from rollouts.judges import Judge
+from rollouts.judges import Judge, definition_of
 from rollouts.judging import JudgingSettings
 from webapp.accounts.models import Project
 from webapp.cleaning import clean_json
@@ -52,7 +52,7 @@ def start(project: Project, judge: Judge, ids: Sequence[int]) -> Job:
         project.jobs.filter(kind=Job.Kind.TRY_JUDGE, status__in=ENDED, created_at__lt=Now() - _KEPT).delete()
         # Not the judge queue, where it could wait for hours behind the scoring of a whole run.
         job = Job.objects.create(project=project, kind=Job.Kind.TRY_JUDGE, **needs(judge, "cpu"))
-        Trial.objects.create(job=job, definition=judge.definition, episodes=episodes)
+        Trial.objects.create(job=job, definition=definition_of(judge), episodes=episodes)
         jobs.send(job)
     return job
 

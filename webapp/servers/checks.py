@@ -4,7 +4,7 @@ import contextlib
 
 from rollouts.endpoints import Endpoint, Prompt, Unanswered
 from rollouts.endpoints.client import EndpointClient
-from rollouts.environment_servers import Connection, EnvironmentServer
+from rollouts.environment_servers import Connection, EnvironmentServer, root_status
 from rollouts.errors import Refusal
 from rollouts.mcp_client import McpClient
 from rollouts.mcp_servers import McpServer
@@ -34,7 +34,7 @@ def _ask(endpoint: Endpoint) -> str:
 def _reach(server: EnvironmentServer) -> str:
     """Only its environment knows its routes."""
     with contextlib.closing(Connection(server.url, server.key, _SECONDS)) as connection:
-        status = connection.status()
+        status = root_status(connection)
     if status in (401, 403) or status >= 500:
         raise Refusal(f"the server answered {status}")
     return f"It answers, with status {status}. A run tries its routes before it loads a model."

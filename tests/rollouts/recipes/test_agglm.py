@@ -29,7 +29,8 @@ def test_the_vote_is_right_as_often_as_a_vote_with_every_order_of_ties():
     for letters in itertools.combinations_with_replacement("rop-", 6):
         winners = [max(order, key=letters.count) for order in itertools.permutations("rop")]
         expected = Fraction(winners.count("r"), 6) if "r" in letters else 0
-        assert majority_vote(attempts(letters)) == pytest.approx(float(expected))
+        ((_, episodes),) = Aggregation.read_groups(groups(letters))
+        assert majority_vote(episodes) == pytest.approx(float(expected))
 
 
 @pytest.mark.parametrize(("easy_per_hard", "easy"), [(0.0, 0), (0.5, 2), (100.0, 6)])

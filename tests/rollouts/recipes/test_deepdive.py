@@ -96,6 +96,8 @@ def test_a_graph_that_leaves_every_answer_open_is_refused():
     twins = [(a, "knows", b) for a in "ab" for b in "cd"] + [(a, "is", "red") for a in "ab"]
     with pytest.raises(Refusal, match="no walk of 1 hops in graph gave a question with exactly one answer"):
         build([*twins, *((a, "is", "shy") for a in "ab")], min_hops=1, max_hops=1, questions=2)
+    with pytest.raises(Refusal, match="min_hops must not exceed max_hops"):
+        build(twins, min_hops=4)
 
 
 def test_only_questions_that_a_policy_was_seen_to_fail_are_trained_on():
@@ -125,6 +127,8 @@ def test_the_tools_lead_to_pages_and_the_reward_is_strict():
     looking = [call("search", query=task.prompt.split(". X1")[0]), call("open", title=first)]
     found, page = results(play(environment, [*looking, answer]))
     assert f"{first}: " in found
+    for query in ("xyzzy", ""):
+        assert results(play(environment, [call("search", query=query)])) == ["(no match)"]
     own = [row for row in guilds().rows if row.text("subject") == first]
     assert all(f"{row.text('relation')} {row.text('object')}." in page for row in own)
     for outputs, strict, success in [

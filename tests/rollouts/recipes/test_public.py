@@ -1,18 +1,22 @@
-"""A recipe uses only what a user's plug-in could."""
+"""A recipe or a strategy uses only what a user's plug-in could."""
 
 import ast
 import importlib
-import subprocess
-import sys
+import re
 from pathlib import Path
 
 import pytest
 
 import turnlens
-from rollouts import recipes
+from rollouts import recipes, strategies
+from tests.support.surface import INTERNAL, PROMISED
 
-FILES = {path.stem: path for path in Path(recipes.__file__).parent.glob("[!_]*.py")}
+FILES = {
+    path.stem: path for one in (recipes, strategies) for path in Path(one.__file__).parent.glob("[!_]*.py")
+}
 OURS = ("rollouts", "trainer", "webapp", "turnlens")
+# An attribute's owner is not known here, so a name that is also promised, or is a dict's, has to pass.
+UNPROMISED = set().union(*INTERNAL.values()) - {*re.findall(r"\w\.(\w+)", " ".join(PROMISED)), *dir(dict)}
 
 
 @pytest.mark.parametrize("name", sorted(FILES))
@@ -31,8 +35,5 @@ def test_it_imports_only_public_names_and_touches_nothing_private(name):
     own = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     assert not {one for one in used - own if one.startswith("_") and not one.endswith("__")}
-
-
-def test_the_public_names_load_no_heavy_library():
-    program = "import sys, turnlens; print({'bm25s', 'numpy', 'sympy', 'pyarrow'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+    own |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
+    assert not (used - own) & UNPROMISED

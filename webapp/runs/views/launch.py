@@ -9,6 +9,7 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 
 from rollouts import registry
 from rollouts.errors import FieldRefusal, Refusal
+from rollouts.settings import dataset_fields
 from trainer import presets
 from trainer.config import RunConfig
 from webapp.accounts.access import UserRequest, find, find_project
@@ -36,7 +37,7 @@ def launch(request: UserRequest, project_id: UUID | None = None) -> HttpResponse
     start = partial(launching.launch, project, request.user, stem=preset)
     values = presets.load(preset)
     # A link may choose the environment's datasets.
-    fields = (f"environment.{name}" for name in RunConfig.parse(values).environment.dataset_fields())
+    fields = (f"environment.{name}" for name in dataset_fields(RunConfig.parse(values).environment))
     chosen = {key: request.GET[key] for key in fields if key in request.GET}
     return launch_form(request, project, presets.override(values, chosen), start, context)
 
