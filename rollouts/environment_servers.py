@@ -8,7 +8,7 @@ import httpx
 from pydantic import Field
 
 from rollouts.addresses import Key, Url
-from rollouts.endpoints.client import is_local
+from rollouts.http_clients import TooLarge, client_for, fetch
 from rollouts.settings import Settings
 from rollouts.text import middle_cut
 from rollouts.tools import ToolUnavailable
@@ -26,14 +26,14 @@ class Connection:
 
     def __init__(self, url: str, key: str = "", timeout_seconds: float = 60) -> None:
         self._key = key
-        self._client = httpx.Client(
-            base_url=url,
+        self._client = client_for(
+            url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=timeout_seconds,
+            timeout=httpx.Timeout(timeout_seconds),
             # A server may close an idle connection just as it is used again, which would cost an episode.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=not is_local(url),
         )
+        self._client.base_url = httpx.URL(url)
 
     def post(self, route: str, body: Mapping[str, Any]) -> Any:
         """What it answered, or `ToolUnavailable`."""
@@ -52,7 +52,9 @@ class Connection:
 
     def _send(self, method: str, route: str, body: Mapping[str, Any] | None) -> httpx.Response:
         try:
-            return self._client.request(method, route, json=body)
+            return fetch(self._client, method, route, json=body)
+        except TooLarge as error:
+            raise _failure(route, str(error)) from error
         except httpx.HTTPError as error:
             raise _failure(route, f"did not answer: {type(error).__name__}: {error}") from error
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from rollouts.endpoints.client import is_local
 from rollouts.episode import ToolDefinition
+from rollouts.http_clients import is_local
 from rollouts.mcp_servers import McpServer
 from rollouts.text import well_formed
 from rollouts.tools import ToolError, ToolUnavailable

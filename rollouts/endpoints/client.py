@@ -4,7 +4,6 @@ The providers' SDKs are not used, since they retry a spent quota, pace nothing a
 the key in this machine's environment to whichever server an endpoint names.
 """
 
-import ipaddress
 import json
 import math
 import random
@@ -18,6 +17,7 @@ from rollouts.endpoints import Api, Endpoint, Prompt, Reply, Unanswered
 from rollouts.endpoints.anthropic import Anthropic
 from rollouts.endpoints.errors import Lasting, Passing, error_of
 from rollouts.endpoints.openai import OpenAi
+from rollouts.http_clients import TooLarge, client_for, fetch
 from rollouts.text import well_formed
 
 _APIS: dict[str, Api] = {"openai": OpenAi(), "anthropic": Anthropic()}
@@ -37,11 +37,11 @@ class EndpointClient:
         self._url = self._api.url(endpoint.url)
         self.name, self.concurrency = endpoint.model, endpoint.concurrency
         self.identity = json.dumps([self._url, endpoint.model, endpoint.options], sort_keys=True)
-        self._http = httpx.Client(
+        self._http = client_for(
+            self._url,
             headers={"Content-Type": "application/json", **self._api.headers(endpoint.key)},
             timeout=httpx.Timeout(endpoint.timeout_seconds, connect=min(endpoint.timeout_seconds, 10)),
             limits=httpx.Limits(max_connections=None),
-            trust_env=not is_local(self._url),
         )
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._next_start = self._held_until = self._answered_at = self._rests_until = -math.inf
@@ -94,7 +94,9 @@ class EndpointClient:
     def _post(self, body: bytes) -> httpx.Response:
         self._wait_for_turn()
         try:
-            answer = self._http.post(self._url, content=body)
+            answer = fetch(self._http, "POST", self._url, content=body)
+        except TooLarge as error:
+            raise Unanswered(f"the endpoint {error}") from error
         except httpx.RequestError as error:
             raise Passing(f"the endpoint did not answer ({type(error).__name__})") from error
         if not answer.is_success:
@@ -127,12 +129,3 @@ class EndpointClient:
         with self._lock:
             self._cause, self._rests_until = cause, time.monotonic() + _REST_SECONDS
         return Unanswered(cause)
-
-
-def is_local(url: str) -> bool:
-    """A proxy in the environment is for the way out, and could not reach these."""
-    host = httpx.URL(url).host
-    try:
-        return ipaddress.ip_address(host).is_private
-    except ValueError:
-        return host == "localhost"

@@ -1,6 +1,9 @@
 """The client of model endpoints, against a local server that speaks both providers' formats."""
 
 import contextlib
+import gzip
+import json
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +12,7 @@ from email.utils import formatdate
 import pytest
 from pydantic import ValidationError
 
+from rollouts import http_clients
 from rollouts.endpoints import Prompt, TooLong, Unanswered
 from rollouts.endpoints.client import EndpointClient
 from tests.support.provider import APIS, Error, Provider, Raw, Says
@@ -232,6 +236,27 @@ def test_an_answer_in_another_format_is_no_reply(provider, connect, api, body):
     provider.script(Raw(body))
     with pytest.raises(Unanswered, match=f"not in the {api} format"):
         connect(api).ask(PROMPT)
+
+
+@pytest.mark.parametrize(("pack", "headers"), [(bytes, {}), (gzip.compress, {"Content-Encoding": "gzip"})])
+def test_an_answer_is_capped_by_its_unpacked_size(provider, connect, monkeypatch, pack, headers):
+    body = json.dumps({"choices": [{"message": {"content": "Fine."}}]}).encode().ljust(1000)
+    monkeypatch.setattr(http_clients, "MOST_BYTES", 1000)
+    provider.script(Raw(pack(body + b" "), headers=headers), Raw(pack(body), headers=headers))
+    client = connect()
+    with pytest.raises(Unanswered, match="the endpoint answered with more than 1,000 bytes"):
+        client.ask(PROMPT)
+    assert (client.ask(PROMPT).text, len(provider.requests)) == ("Fine.", 2)
+
+
+def test_certificates_are_read_once_and_from_where_the_environment_says(connect, monkeypatch, tmp_path):
+    connect()
+    read = []
+    monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda _, file, *rest: read.append(file))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "lab.pem"))
+    for url in ("http://127.0.0.1:1", "https://127.0.0.1:1", "https://127.0.0.1:2"):
+        connect(url=url)  # nothing is sent
+    assert read == [str(tmp_path / "lab.pem")]
 
 
 def test_half_a_surrogate_pair_breaks_neither_request_nor_reply(provider, connect):

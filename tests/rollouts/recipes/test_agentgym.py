@@ -5,6 +5,7 @@ import re
 import pytest
 from pydantic import ValidationError
 
+from rollouts import http_clients
 from rollouts.datasets.table import Table
 from rollouts.environment_servers import EnvironmentServer
 from rollouts.environments import Extras
@@ -84,6 +85,14 @@ def test_a_server_that_fails_gives_no_score(server, route, answer, cause):
     episode = play(gym(server), ["Action: open red"], rewards=REWARDS)
     assert (episode.stop_reason, outcomes(episode), server.games) == ("error", {"score": None}, {})
     assert re.search(cause, episode.state["error"])
+
+
+def test_too_large_an_answer_gives_no_score(server, monkeypatch):
+    monkeypatch.setattr(http_clients, "MOST_BYTES", 1000)
+    change(server, "/step", lambda seen: seen | {"observation": "x" * 1000})
+    episode = play(gym(server), ["Action: open red"], rewards=REWARDS)
+    assert outcomes(episode) == {"score": None}
+    assert "/step answered with more than 1,000 bytes" in episode.state["error"]
 
 
 def test_what_cannot_be_played_is_refused_before_training(server):

@@ -1,0 +1,54 @@
+"""What the clients of model endpoints and of environments' servers share."""
+
+import ipaddress
+import os
+import ssl
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import httpx
+
+MOST_BYTES = 32_000_000
+"""Of an answer, once it is unpacked. A reply of a million tokens has a few million."""
+
+
+class TooLarge(Exception):
+    pass
+
+
+def client_for(
+    url: str, headers: Mapping[str, str], timeout: httpx.Timeout, limits: httpx.Limits
+) -> httpx.Client:
+    # A server on a private network is the likeliest to need the certificates that the environment names.
+    outward = not is_local(url)
+    names = ("SSL_CERT_FILE", "SSL_CERT_DIR") if outward or httpx.URL(url).scheme == "https" else ()
+    context = _ssl_context(*map(os.environ.get, names))
+    return httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=outward, verify=context)
+
+
+def fetch(client: httpx.Client, method: str, url: str, **body: Any) -> httpx.Response:
+    """As `client.request`, but a server that sends without end cannot fill the memory."""
+    content = bytearray()
+    with client.stream(method, url, **body) as answer:
+        for chunk in answer.iter_bytes():
+            content += chunk
+            if len(content) > MOST_BYTES:
+                raise TooLarge(f"answered with more than {MOST_BYTES:,} bytes")
+    answer.headers.pop("Content-Encoding", None)
+    return httpx.Response(answer.status_code, headers=answer.headers, content=bytes(content))
+
+
+def is_local(url: str) -> bool:
+    """A proxy in the environment is for the way out, and could not reach these."""
+    host = httpx.URL(url).host
+    try:
+        return ipaddress.ip_address(host).is_private
+    except ValueError:
+        return host == "localhost"
+
+
+@cache
+def _ssl_context(*places: str | None) -> ssl.SSLContext:
+    """Reading the certificates is most of what making a client takes. httpx looks the places up itself."""
+    return httpx.create_ssl_context(trust_env=any(places))
