@@ -100,6 +100,17 @@ def test_a_lax_turn_judge_cannot_pay_for_a_repeat(provider, court):
     assert court("turn", pay_repeats=True, turns="all").values(episode("Ada", "Ada")) == [1, 1, 1]
 
 
+def test_a_lax_turn_judge_cannot_pay_for_a_call_that_never_ran(provider, court):
+    def calling(*calls):
+        return Episode(turns=[Turn(index=0, tool_calls=calls)], stop_reason="turn_limit")
+
+    refused = ToolCall(name="search", arguments="Ada", result="Error: no tool calls are left", error=True)
+    unanswered, ran = (ToolCall(name="search", arguments="Ada", result=one) for one in (None, "Lima"))
+    played = [calling(refused), calling(unanswered), calling(refused, ran)]
+    assert (court("turn").values(*played), len(provider.requests)) == ([0, "not_applicable", 1], 1)
+    assert court("turn", pay_failures=True).values(calling(refused)) == [1]
+
+
 @both
 def test_the_answer_judge_sees_the_reference_and_the_last_text_alone(provider, court, api):
     provider.default = lambda request: verdict("capital of Peru" in request.text)
