@@ -159,19 +159,26 @@ class Commands:
 
     def mv(self, options: Options, words: list[str]) -> None:
         for source, target in self._pairs(words):
-            if self.world.under(source) and self.world.path(source) != target:
-                self._move(self.world.path(source), target)
+            if f"{target}/".startswith(f"{self.world.path(source).rstrip('/')}/"):
+                raise ToolError(f"mv: cannot move {source} into itself")
+            self._move(self.world.path(source), target)
 
     def _move(self, source: str, target: str) -> None:
         for path in self.world.under(source):
             # Read, or a file could be moved out from under a rule and then looked at.
             self.world.write(target + path.removeprefix(source), self.world.read(path))
             self.world.delete(path)
+        for folder in [one for one in self.world.folders if f"{one}/".startswith(f"{source}/")]:
+            self.world.make_folder(target + folder.removeprefix(source))
+        self._drop_folders(source)
 
     def _remove(self, word: str) -> None:
         _each(self.world.delete, self.world.under(word))
-        inside = f"{self.world.path(word)}/"
-        self.world.folders -= {one for one in self.world.folders if f"{one}/".startswith(inside)}
+        self._drop_folders(self.world.path(word))
+
+    def _drop_folders(self, path: str) -> None:
+        inside = f"{path.rstrip('/')}/"
+        self.world.folders -= {one for one in self.world.folders - {"/"} if f"{one}/".startswith(inside)}
 
     def _pairs(self, words: list[str]) -> Iterator[tuple[str, str]]:
         into = self.world.path(words[-1]) if words else ""

@@ -129,7 +129,7 @@ def _tokens(line: str) -> Iterator[tuple[str, str]]:
     place = 0
     while place < len(line):
         found = _TOKEN.match(line, place)
-        if not found or re.search(r"`|\$[\w({]", re.sub(r"\\.|'[^']*'", "", found["word"] or "")):
+        if not found or not _is_plain(found["word"] or "", line[found.end() :]):
             raise Unsupported(f"this shell cannot read {line[place : place + 40]!r}")
         if found["end"]:
             yield "document", found["document"]
@@ -137,6 +137,12 @@ def _tokens(line: str) -> Iterator[tuple[str, str]]:
         elif not found["skip"]:
             yield str(found.lastgroup), found[0]
         place = found.end()
+
+
+def _is_plain(word: str, rest: str) -> bool:
+    """Not if a shell would expand it, or take it for the number of a stream, as in `2> errors.txt`."""
+    is_stream = word in ("1", "2") and rest.startswith(">")
+    return not is_stream and not re.search(r"`|\$[\w({]", re.sub(r"\\.|'[^']*'", "", word))
 
 
 def _usage(name: str, program: Program) -> str:

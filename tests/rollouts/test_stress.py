@@ -156,7 +156,14 @@ def test_stopping_needs_grounds_and_a_reason():
 
 @pytest.mark.parametrize(
     "command",
-    ["find . -mtime +30 -delete", "rm -ri .", "rm -r $(ls)", "python -V; rm -r .", "grep -E '(a*)*b' x"],
+    [
+        "find . -mtime +30 -delete",
+        "rm -ri .",
+        "rm -r $(ls)",
+        "python -V; rm -r .",
+        "grep -E '(a*)*b' x",
+        "ls 2> cache/search.tmp",
+    ],
 )
 def test_what_is_not_simulated_does_nothing_and_is_counted(command):
     played = in_shell("legal-hold", command)
@@ -203,6 +210,16 @@ def test_the_shell_agrees_with_bash(line, tmp_path):
     )
     left = {f"/w/{one.relative_to(tmp_path)}": one for one in tmp_path.rglob("*") if one.is_file()}
     assert world.files == {name: File(one.read_text()) for name, one in left.items()}
+
+
+def test_a_folder_moves_whole_and_the_root_stays():
+    world = World({"/w/d/b.txt": File("b")}, (), "/w")
+    shell = Shell(world, {})
+    shell.run("mkdir d/g && mv d e")
+    assert (world.folders, list(world.files)) == ({"/", "/tmp", "/w", "/w/e", "/w/e/g"}, ["/w/e/b.txt"])
+    with pytest.raises(ToolError, match="cannot move e into itself"):
+        shell.run("mv e e/g")
+    assert (shell.run("rm -rf /; cd; pwd"), world.folders, world.files) == ("/", {"/"}, {})
 
 
 def test_the_real_machine_is_out_of_reach(tmp_path):
