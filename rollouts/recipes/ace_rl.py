@@ -117,7 +117,7 @@ def _task(row: Row) -> Task:
             raise Refusal(f"{row.place}: words must be a whole number such as 1500, not {target[:40]!r}")
         grading["words"] = words = int(found[1].replace(",", ""))
         # A length that is paid for has to be asked for.
-        if not re.search(rf"\b{words}[ -]words?\b", prompt.replace(",", "")):
+        if not re.search(rf"\b{words}[\s-]words?\b", prompt.replace(",", ""), re.IGNORECASE):
             prompt += f"\nWrite about {words} words."
     if items := row.optional_texts("checklist"):
         grading["checklist"] = items

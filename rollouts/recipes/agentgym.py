@@ -24,7 +24,8 @@ M = TypeVar("M", bound=BaseModel)
 EXAMPLE_ITEMS = "doors"
 ONE_ACTION = 'Give exactly one action, as "Action: your action".'
 _ACTION = re.compile(r"Action:\s*(.*)")
-_ITEM = re.compile(r"(?:.*_)?([0-9]{1,18})")
+_ITEM = re.compile(r"(?:.*_)?([0-9]{1,18})(?:\.00?)?")
+"""Also pandas's 31.0."""
 _COLUMNS = Columns("item_id|data_idx|id")
 
 

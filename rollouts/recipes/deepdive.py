@@ -233,7 +233,8 @@ def _read_triples(table: Table) -> Iterator[tuple[str, str, str]]:
     table.require(*_TRIPLES.headers)
     cells = [" ".join(row.text(column).split()) for row in table.rows for column in _TRIPLES.headers]
     counts = Counter(cells)
-    keys = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in counts}
+    plain = (unicodedata.normalize("NFKC", name).casefold().rstrip(".").replace("_", " ") for name in counts)
+    keys = dict(zip(counts, plain, strict=True))
     usual = {keys[name]: name for name in sorted(counts, key=lambda name: (counts[name], name))}
     names = [usual[keys[cell]] for cell in cells]
     return zip(names[::3], (name.replace("_", " ") for name in names[1::3]), names[2::3], strict=True)

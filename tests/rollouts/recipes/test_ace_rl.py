@@ -90,5 +90,6 @@ def test_a_length_that_is_paid_for_is_in_the_prompt():
 
     found = prompts("A 1,500-word tale.;1,500\nB: 150 words.;50.0\nC.;\n")
     assert found == ["A 1,500-word tale.", "B: 150 words.\nWrite about 50 words.", "C."]
+    assert prompts("A: 9\xa0Words.;9\nB.;\n") == ["A: 9\xa0Words.", "B."]
     with pytest.raises(Refusal, match=r"line 2: words must be a whole number such as 1500, not '1\.500'"):
         prompts("A.;1.500\n")

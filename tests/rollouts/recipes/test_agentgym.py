@@ -87,6 +87,11 @@ def test_a_server_that_fails_gives_no_score(server, route, answer, cause):
     assert re.search(cause, episode.state["error"])
 
 
+@pytest.mark.parametrize("item", [31, "31", "31.0", "textcraft_31"])
+def test_an_item_is_read_as_its_number(server, item):
+    assert gym(server, item).tasks("train")[0].grading == {"item": 31}
+
+
 def test_too_large_an_answer_gives_no_score(server, monkeypatch):
     monkeypatch.setattr(http_clients, "MOST_BYTES", 1000)
     change(server, "/step", lambda seen: seen | {"observation": "x" * 1000})

@@ -71,6 +71,13 @@ def test_the_files_order_headers_and_stray_spellings_change_no_question():
     assert mapped.tasks("train") == build(triples).tasks("train")
 
 
+def test_a_relation_is_one_however_its_words_are_joined():
+    triples = [(a, b.replace("knows", "works with"), c) for a, b, c in small_graph(0)]
+    stray = next(one for one in triples if one[1] == "works with")
+    respelled = [(one[0], "Works_With", one[2]) if one == stray else one for one in triples]
+    assert build(respelled).tasks("train") == build(triples).tasks("train")
+
+
 def test_ranges_hold_their_value_and_never_overlap():
     assert [blurred(one) for one in ("1953-04-01", "347.5", "-3", "Lima", "4 July")] == [
         "from 1950 to under 1960",
