@@ -71,6 +71,13 @@ def test_the_files_order_headers_and_stray_spellings_change_no_question():
     assert mapped.tasks("train") == build(triples).tasks("train")
 
 
+def test_a_relation_is_one_however_its_words_are_joined():
+    triples = [(a, b.replace("knows", "works with"), c) for a, b, c in small_graph(0)]
+    stray = next(one for one in triples if one[1] == "works with")
+    respelled = [(one[0], "Works_With", one[2]) if one == stray else one for one in triples]
+    assert build(respelled).tasks("train") == build(triples).tasks("train")
+
+
 def test_ranges_hold_their_value_and_never_overlap():
     assert [blurred(one) for one in ("1953-04-01", "347.5", "-3", "Lima", "4 July")] == [
         "from 1950 to under 1960",
@@ -96,6 +103,8 @@ def test_a_graph_that_leaves_every_answer_open_is_refused():
     twins = [(a, "knows", b) for a in "ab" for b in "cd"] + [(a, "is", "red") for a in "ab"]
     with pytest.raises(Refusal, match="no walk of 1 hops in graph gave a question with exactly one answer"):
         build([*twins, *((a, "is", "shy") for a in "ab")], min_hops=1, max_hops=1, questions=2)
+    with pytest.raises(Refusal, match="min_hops must not exceed max_hops"):
+        build(twins, min_hops=4)
 
 
 def test_only_questions_that_a_policy_was_seen_to_fail_are_trained_on():
@@ -125,6 +134,8 @@ def test_the_tools_lead_to_pages_and_the_reward_is_strict():
     looking = [call("search", query=task.prompt.split(". X1")[0]), call("open", title=first)]
     found, page = results(play(environment, [*looking, answer]))
     assert f"{first}: " in found
+    for query in ("xyzzy", ""):
+        assert results(play(environment, [call("search", query=query)])) == ["(no match)"]
     own = [row for row in guilds().rows if row.text("subject") == first]
     assert all(f"{row.text('relation')} {row.text('object')}." in page for row in own)
     for outputs, strict, success in [
