@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -102,6 +102,20 @@ class Storage:
             for name in names:
                 paths = self._path(f"{key}/{name}"), self._path(f"{copy}/{name}")
                 (_link_or_copy if self.folder else self._files.cp_file)(*paths)
+        return len(names)
+
+    def copy_to(self, target: "Storage", key: str, given_up: Callable[[], bool] = lambda: False) -> int:
+        """That folder, to the same key there. Returns the number of its files."""
+
+        def chunks(name: str) -> Iterator[bytes]:
+            for chunk in self.chunks(name):
+                if given_up():
+                    raise StorageError(f"the copy of {self.address(key)} was given up")
+                yield chunk
+
+        names = self.sizes(key)
+        for name in names:
+            target.write(f"{key}/{name}", chunks(f"{key}/{name}"))
         return len(names)
 
     def discard(self, key: str) -> None:

@@ -11,7 +11,7 @@ from webapp.jobs.lease import Lease
 from webapp.jobs.models import Job, Worker
 from webapp.jobs.workspace import workspace
 from webapp.runs import actions, launching, recording
-from webapp.storage import StorageError, storage
+from webapp.storage import Storage, StorageError, storage
 from webapp.transfers import uploads
 
 ODD = "a [1]*?/é #%20.bin"
@@ -47,6 +47,14 @@ def test_a_key_is_never_a_pattern_or_a_prefix(files):
     assert read(files, f"keys/copy/{ODD}") == large
     with pytest.raises(StorageError, match=r"cannot read .*keys/step-1/empty"):
         read(files, "keys/step-1/empty")
+
+
+def test_a_folder_is_copied_to_another_storage_until_that_is_given_up(files, tmp_path_factory):
+    other = Storage(str(tmp_path_factory.mktemp("other")))
+    files.write(f"copied/{ODD}", [b"odd"])
+    with pytest.raises(StorageError, match="given up"):
+        files.copy_to(other, "copied", lambda: True)
+    assert (files.copy_to(other, "copied"), read(other, f"copied/{ODD}")) == (1, b"odd")
 
 
 def test_a_fork_has_its_own_copy_and_a_deleted_run_leaves_nothing(files, run, user, tiny_model):

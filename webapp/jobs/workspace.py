@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -61,23 +62,12 @@ def _clear_abandoned(folder: Path) -> None:
 
 def _copy(source: Storage, target: Storage, key: str, keep: Keep) -> None:
     """In a thread, since one request to remote storage can outlast the lease."""
-    given_up = False
-
-    def chunks(name: str) -> Iterator[bytes]:
-        for chunk in source.chunks(name):
-            if given_up:
-                raise InterruptedError
-            yield chunk
-
-    def copy() -> None:
-        for name in source.sizes(key):
-            target.write(f"{key}/{name}", chunks(f"{key}/{name}"))
-
+    given_up = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        copying = pool.submit(copy)
+        copying = pool.submit(source.copy_to, target, key, given_up.is_set)
         try:
             while wait([copying], timeout=0.5).not_done:
                 keep()
         finally:
-            given_up = True
+            given_up.set()
     copying.result()

@@ -19,7 +19,7 @@ from rollouts.home import home
 from webapp.accounts.models import User
 from webapp.jobs.models import ENDED, Status
 from webapp.operations import archive
-from webapp.runs.checkpoints import run_key
+from webapp.runs.checkpoints import key_of, origin_of
 from webapp.runs.models import Checkpoint, Run
 from webapp.stack import dumps, say, schema
 from webapp.storage import Storage, StorageError, storage
@@ -75,26 +75,24 @@ def _keys_in_use() -> Iterator[str]:
     for job_id in Upload.objects.exclude(job__status__in=ENDED).values_list("job", flat=True):
         yield Upload(job_id=job_id).key
     for run_id, path in Checkpoint.objects.order_by("-created_at").values_list("run", "path"):
-        yield f"{run_key(run_id)}/{path}"
+        yield key_of(Checkpoint(run_id=run_id, path=path))
     unfinished = Q(kind=Run.Kind.EVALUATION) & ~Q(status=Status.FINISHED)
     forks = Run.objects.filter(
         Q(kind=Run.Kind.TRAINING) | unfinished, fork_step__isnull=False, provenance=None
     )
     for run_id in forks.values_list("id", flat=True):
-        yield f"{run_key(run_id)}/origin"
+        yield origin_of(Run(id=run_id))
 
 
 def _copy_out(key: str, copy: Storage) -> None:
     files = storage()
     try:
-        names = list(files.sizes(key))
-        for name in names:
-            copy.write(f"{key}/{name}", files.chunks(f"{key}/{name}"))
+        count = files.copy_to(copy, key)
     except StorageError as error:
         if not isinstance(error.__cause__, FileNotFoundError):
             raise
-        names = []
-    if not names or not files.exists(key):
+        count = 0
+    if not count or not files.exists(key):
         copy.discard(key)
         say(f"Left out {files.address(key)}, which has been deleted.")
 
