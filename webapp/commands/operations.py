@@ -63,7 +63,7 @@ def restore(arguments: Namespace) -> None:
             backups.restore(arguments.folder, manifest, replace=arguments.replace, with_key=with_key)
         say(f"Restored the backup of {manifest.made_at:%Y-%m-%d %H:%M} UTC.")
         site.mark_storage()
-        if not site.has_key():
+        if site.has_another_key():
             say(f"The backup was made under another secret key. {site.WRONG_KEY}.")
 
 

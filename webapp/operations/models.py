@@ -13,3 +13,8 @@ class Site(models.Model):
 
     class Meta:
         constraints = [models.CheckConstraint(condition=models.Q(id=1), name="one_site")]
+
+    @property
+    def marker(self) -> str:
+        """The key of a file that only this site's storage has."""
+        return f"sites/{self.uuid}"

@@ -13,7 +13,7 @@ _MARKER_TEXT = b"Turnlens looks for this file, to know that it has the right sto
 
 
 def exists() -> bool:
-    return Site._meta.db_table in connection.introspection.table_names() and Site.objects.exists()
+    return _site() is not None
 
 
 @transaction.atomic
@@ -24,23 +24,23 @@ def adopt() -> None:
 
 
 def mark_storage() -> None:
-    if exists():
-        storage().write(_marker(), [_MARKER_TEXT])
+    if site := _site():
+        storage().write(site.marker, [_MARKER_TEXT])
 
 
-def has_key() -> bool:
-    return not exists() or Site.objects.filter(key_mark=_key_mark()).exists()
+def has_another_key() -> bool:
+    return (site := _site()) is not None and site.key_mark != _key_mark()
 
 
 def check_key() -> None:
-    if not exists():
+    if not (site := _site()):
         raise Refusal("the database has not been set up; run `turnlens migrate`")
-    if not has_key():
+    if site.key_mark != _key_mark():
         raise Refusal(f"this machine has another secret key. {WRONG_KEY}")
 
 
 def check_storage() -> None:
-    if exists() and not storage().exists(_marker()):
+    if (site := _site()) and not storage().exists(site.marker):
         raise Refusal(
             f"{storage().address()} is not the storage that the database was set up with, or is not mounted. "
             f"Point TURNLENS_STORAGE at the same files on every machine. {_ON_PURPOSE}"
@@ -51,5 +51,8 @@ def _key_mark() -> str:
     return salted_hmac("turnlens.site", "", algorithm="sha256").hexdigest()
 
 
-def _marker() -> str:
-    return f"sites/{Site.objects.values_list('uuid', flat=True).get()}"
+def _site() -> Site | None:
+    """A backup or a restore may meet a database that has no tables, or those of an earlier version."""
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT to_regclass(%s)", [Site._meta.db_table])
+        return Site.objects.only("uuid", "key_mark").first() if cursor.fetchone()[0] else None
