@@ -15,7 +15,7 @@ from rollouts.judging.tally import Tally
 from rollouts.mcp_servers import McpServer
 from trainer.config import RunConfig
 from trainer.controls import Control
-from trainer.evaluation_config import EvaluationConfig
+from trainer.evaluation_config import parse_either
 
 
 class Server(Record):
@@ -42,14 +42,14 @@ class Services(Record):
     """Of local judges. One that is not here is on the hub."""
 
 
-def _either(value: Any) -> Any:
-    return EvaluationConfig.of(value) if isinstance(value, dict) and "evaluation" in value else value
+def _parsed(config: Any) -> Any:
+    return parse_either(config) if isinstance(config, dict) else config
 
 
 class Assignment(Record):
     """A config with its names resolved into this machine's paths."""
 
-    config: Annotated[SerializeAsAny[RunConfig], BeforeValidator(_either)]
+    config: Annotated[SerializeAsAny[RunConfig], BeforeValidator(_parsed)]
     output: Path
     model_folder: Path | None = None
     """None for a model on the hub."""

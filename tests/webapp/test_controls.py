@@ -53,10 +53,10 @@ def test_a_live_trainer_takes_controls_and_a_later_attempt_is_given_their_steps(
     settings = {"steps": 10_000, "eval.every": 10_000}
     run = launching.launch(project, user, tiny_config(settings).model_dump(mode="json"))
     actions.send(run, user, Control(kind="block", tasks=keys[2:]))
-    store = training._store
+    store = training._Attempt.store
 
-    def act_on(event, *rest):
-        store(event, *rest)
+    def act_on(attempt, event, job):
+        store(attempt, event, job)
         if event.type == "step" and event.step == 1:
             # Longer than a pipe holds, and with the word that asks for a pause.
             actions.send(run, user, Control(kind="unblock", tasks=[keys[2], "pause" * 30_000]))
@@ -64,7 +64,7 @@ def test_a_live_trainer_takes_controls_and_a_later_attempt_is_given_their_steps(
         if event.type == "step" and run.controls.filter(kind="weight", step__lte=event.step).exists():
             runs.pause(run, user)
 
-    monkeypatch.setattr(training, "_store", act_on)
+    monkeypatch.setattr(training._Attempt, "store", act_on)
     assert work(run.job).status == "paused", run.job.error
     blocked, _, first = (control.step for control in run.controls.all())
     steps = list(run.steps.order_by("number"))
@@ -77,7 +77,7 @@ def test_a_live_trainer_takes_controls_and_a_later_attempt_is_given_their_steps(
     assert steps[0].change == f"block {len(keys) - 2} tasks"
     assert "weight of tool_call to 3" in steps[first - 1].change
     recording.rewind(run, 1)
-    again = training._assignment(run, Lease(run.job), Workspace(home()), None)
+    again = training._Attempt(run, Lease(run.job), Workspace(home())).assignment(None)
     assert (again.config.rewards["tool_call"].weight, again.controls[2].step) == (0.2, first)
     logged = Entry.objects.filter(detail__startswith="Control 3").order_by("id")
     assert [one.detail.partition(": ")[2] for one in logged] == [
