@@ -15,6 +15,7 @@ from webapp.jobs import chores, heartbeat
 from webapp.jobs.lease import stopping
 from webapp.jobs.models import Worker
 from webapp.jobs.sweep import prune_broker
+from webapp.live.pruning import prune_events
 from webapp.operations import retention
 from webapp.review.sampling import refill_overdue
 from webapp.transfers.senders import end_silent_runs
@@ -28,7 +29,7 @@ def start() -> None:
     heartbeat.queues.append(SCHEDULER)
     chores.repeating(2, watch_runs, end_silent_runs, deliver_one).start()
     chores.repeating(20, make_up_for_lost_messages, prune_broker).start()
-    chores.repeating(3600, SessionStore.clear_expired, delete_abandoned, _thin).start()
+    chores.repeating(3600, SessionStore.clear_expired, delete_abandoned, prune_events, _thin).start()
 
 
 def run(touch: Path | None) -> None:
