@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -112,10 +113,10 @@ def _add_check_rewards(commands: Any) -> None:
 
 
 def _add_servers(commands: Any) -> None:
-    vllm = _server_kind(commands, "server", "vllm", "vLLM servers, for sampling")
+    vllm = _server_kind(commands, "vllm", "vllm", "vLLM servers, for sampling")
     vllm.add_argument("urls", nargs="+", metavar="URL", help="one for each replica")
 
-    endpoint = _server_kind(commands, "endpoint", "endpoint", "model endpoints, for judges")
+    endpoint = _server_kind(commands, "endpoint", "endpoint", "model endpoints, for judges and evaluations")
     endpoint.add_argument("url", metavar="URL")
     endpoint.add_argument("--model", required=True, help="as that server names it")
     endpoint.add_argument("--api", choices=["openai", "anthropic"], help="default: openai")
@@ -123,6 +124,11 @@ def _add_servers(commands: Any) -> None:
         endpoint.add_argument(flag, type=float, required=True, metavar="DOLLARS", help="for a million tokens")
     endpoint.add_argument("--concurrency", type=int, metavar="N", help="default: 8")
     endpoint.add_argument("--requests-per-minute", type=int, metavar="N", help="default: no limit")
+    endpoint.add_argument("--timeout-seconds", type=float, metavar="N", help="of a request (default: 120)")
+    endpoint.add_argument("--retries", type=int, metavar="N", help="default: 8")
+    endpoint.add_argument(
+        "--options", type=_json, metavar="JSON", help='added to each request, such as {"temperature": 0}'
+    )
 
     served = _server_kind(
         commands, "env-server", "environment", "HTTP servers of environments, such as AgentGym's"
@@ -200,6 +206,13 @@ def _port(text: str) -> int:
     if not (text.isascii() and text.isdigit() and int(text) < 65536):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON ({error})") from None
 
 
 def _up_to(most: int, text: str) -> float:

@@ -166,7 +166,7 @@ def test_a_server_with_another_model_or_a_wrong_key_is_refused(run, model, serve
 @vllm
 def test_a_worker_trains_two_ranks_on_a_registered_server(model, server, other_home):
     (other_home / "models/wide").symlink_to(model)
-    turnlens("server", "add", "pair", *server.urls, "--key-from", "KEY", home=other_home, KEY=server.key)
+    turnlens("vllm", "add", "pair", *server.urls, "--key-from", "KEY", home=other_home, KEY=server.key)
     settings = {"model.name": "wide", "vllm.server": "pair", "parallel": {"ranks": 2, "strategy": "fsdp"}}
     with Stack(other_home) as stack:
         run = stack.wait_for(

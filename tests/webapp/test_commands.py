@@ -1,5 +1,6 @@
 """The commands that need no running stack."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -9,12 +10,14 @@ import pytest
 import tomli_w
 
 from benchmarks.deployment import is_alive
-from tests.support.records import TINY
+from tests.support.records import TINY, as_flags
 from tests.support.stack import TURNLENS, environment, eventually, turnlens
+from webapp.cli import main
+from webapp.servers.actions import resolve
 
 pytestmark = pytest.mark.usefixtures("tiny_model")
 
-SETTINGS = [f"--set={key}={json.dumps(value)}" for key, value in TINY.items()]
+SETTINGS = as_flags(TINY)
 
 
 def lines(done):
@@ -98,9 +101,9 @@ def test_the_trainer_does_not_outlive_a_killed_parent(tmp_path, other_home):
     eventually(lambda: not any(map(is_alive, children)))
 
 
-def test_a_server_is_registered_without_its_key_ever_being_shown(other_home):
+def test_a_server_is_registered_without_its_key_ever_being_shown():
     def server(*arguments):
-        return turnlens("server", *arguments, home=other_home, KEY="hunter2")
+        return turnlens("vllm", *arguments, KEY="hunter2")
 
     assert (
         server("add", "big", "http://127.0.0.1:1", "http://127.0.0.1:2", "--key-from", "KEY").returncode == 0
@@ -109,3 +112,23 @@ def test_a_server_is_registered_without_its_key_ever_being_shown(other_home):
     refused = server("add", "big", "http://me:hunter2@127.0.0.1:1")
     assert (refused.returncode, "hunter2" in refused.stderr) == (2, False)
     assert [server("remove", "big").returncode for _ in range(2)] == [0, 2]
+
+
+def test_an_endpoint_takes_every_setting_that_its_page_has(db, monkeypatch, capsys):
+    monkeypatch.setattr("webapp.commands.servers.open_database", contextlib.nullcontext)
+    add = ["endpoint", "add", "paid", "http://127.0.0.1:1"]
+    add += ["--model=m", "--input-price=1", "--output-price=2"]
+    assert main([*add, "--timeout-seconds=30", "--retries=0", '--options={"temperature": 0}']) == 0
+    found = resolve("endpoint", "paid")
+    assert (found.timeout_seconds, found.retries, found.options) == (30, 0, {"temperature": 0})
+    causes = {"{": "not JSON", "[]": "options: ", '{"n": 2}': "set by Turnlens", '{"a": NaN}': "options"}
+    for options, cause in causes.items():
+        assert (main([*add, f"--options={options}"]), cause in capsys.readouterr().err) == (2, True), options
+
+
+def test_checking_rewards_passes_over_every_kind_of_server_in_a_file(tmp_path, capsys):
+    tables = {kind: {"one": {"url": "x"}} for kind in ("endpoints", "mcp_servers", "environment_servers")}
+    (tmp_path / "run.toml").write_text(tomli_w.dumps({"preset": "demo", **tables}))
+    (tmp_path / "suite.jsonl").write_text('{"format": "turnlens-suite", "version": 1}\n{"end": 0}\n')
+    assert main(["check-rewards", str(tmp_path / "suite.jsonl"), str(tmp_path / "run.toml")]) == 2
+    assert "no hack of this suite" in capsys.readouterr().err

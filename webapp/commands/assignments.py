@@ -35,7 +35,7 @@ _SECTIONS: dict[str, tuple[str, type[Settings]]] = {
 def assignment_of(arguments: Namespace, *, trial: tuple[int, int] | None = None) -> Assignment:
     """Checked, but with no output folder yet. A trial is of that many tasks, with that many episodes each."""
     values, folder = read_values(arguments.source, arguments.set)
-    given = _take_servers(values)
+    given = take_servers(values)
     config = RunConfig.parse(values)
     config, spent = config.for_trial(*trial) if trial else config, 0.0
     if arguments.resume:
@@ -57,14 +57,15 @@ def evaluation_of(arguments: Namespace) -> Assignment:
     saved = read_manifest(checkpoint) if checkpoint else None
     values, folder = (saved.config, Path.cwd()) if saved and whole else _read_source(arguments.source)
     values = _with_settings(values | ({"model": saved.config["model"]} if saved else {}), arguments.set)
-    given = _take_servers(values)
+    given = take_servers(values)
     config = EvaluationConfig.of(values)
     if saved:
         config.check_continues(saved.config, saved.step)
     return _resolved(config, given, folder, checkpoint)
 
 
-def _take_servers(values: dict[str, Any]) -> dict[str, Any]:
+def take_servers(values: dict[str, Any]) -> dict[str, Any]:
+    """Removes the tables that a file has beside its config."""
     return {section: values.pop(section, {}) for section in _SECTIONS}
 
 

@@ -1,16 +1,15 @@
-"""`turnlens server`, `endpoint`, `mcp` and `env-server`. Models need the database open to be imported."""
+"""`turnlens vllm`, `endpoint`, `mcp` and `env-server`. Models need the database open to be imported."""
 
 import shutil
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from rollouts.endpoints import Endpoint
 from rollouts.errors import Refusal, blame
 from trainer.events import Server
 from webapp.commands.assignments import secret
 from webapp.stack.database import open_database
-
-_ENDPOINT_FLAGS = ("api", "url", "model", "input_price", "output_price", "concurrency", "requests_per_minute")
 
 
 def add_vllm(arguments: Namespace) -> None:
@@ -18,7 +17,8 @@ def add_vllm(arguments: Namespace) -> None:
 
 
 def add_endpoint(arguments: Namespace) -> None:
-    given = {name: value for name in _ENDPOINT_FLAGS if (value := getattr(arguments, name)) is not None}
+    flags = Endpoint.model_fields.keys() - {"key"}
+    given = {name: value for name in flags if (value := getattr(arguments, name)) is not None}
     _add(arguments, given | {"key": _key(arguments)})
 
 

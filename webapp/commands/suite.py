@@ -14,7 +14,7 @@ from rollouts.judging.panel import digest_of
 from rollouts.suite import Case, read_suite
 from rollouts.text import well_formed
 from trainer.config import MixEntry, RunConfig
-from webapp.commands.assignments import read_values
+from webapp.commands.assignments import read_values, take_servers
 from webapp.stack import say
 
 
@@ -53,9 +53,8 @@ def _config(arguments: Namespace) -> RunConfig | None:
             raise Refusal("--set changes a config, so name one; --weight changes a stored score's weight")
         return None
     values, _ = read_values(arguments.source, arguments.set)
-    return RunConfig.parse(
-        {key: one for key, one in values.items() if key not in ("endpoints", "mcp_servers")}
-    )
+    take_servers(values)
+    return RunConfig.parse(values)
 
 
 def _weight(given: str) -> tuple[str, float]:

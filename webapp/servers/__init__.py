@@ -1,1 +1,1 @@
-"""The servers that a config can name: vLLM to sample on, endpoints for judges, and MCP servers."""
+"""The servers that a config can name: vLLM to sample on, model endpoints, and MCP and environment servers."""

@@ -10,7 +10,7 @@ from rollouts.settings import Settings
 from webapp.forms.settings import SettingsForm
 from webapp.servers.models import Server
 
-_SETTINGS: dict[str, type[Settings]] = {
+ON_THE_PAGE: dict[str, type[Settings]] = {
     Server.Kind.ENDPOINT: Endpoint,
     Server.Kind.MCP: McpServer,
     Server.Kind.ENVIRONMENT: EnvironmentServer,
@@ -24,7 +24,7 @@ class ServerForm(SettingsForm):
         super().__init__(server.settings or {}, data)
         if server.pk is None:
             self.add_field("name", forms.CharField(help_text="What configs call it: one word."))
-        self.add_settings(_SETTINGS[server.kind], without=("command", "variables"))
+        self.add_settings(ON_THE_PAGE[server.kind], without=("command", "variables"))
         self.fields["key"].widget = forms.PasswordInput(attrs={"autocomplete": "new-password"})
         if server.secrets:
             self["key"].help_text = "Left empty, the stored one stays."

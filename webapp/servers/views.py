@@ -9,10 +9,8 @@ from rollouts.errors import FieldRefusal, Refusal
 from webapp.accounts.access import UserRequest
 from webapp.accounts.models import User
 from webapp.servers import actions, checks
-from webapp.servers.forms import ServerForm
+from webapp.servers.forms import ON_THE_PAGE, ServerForm
 from webapp.servers.models import Server
-
-_ON_THE_PAGE = (Server.Kind.ENDPOINT, Server.Kind.MCP, Server.Kind.ENVIRONMENT)
 
 
 @require_GET
@@ -58,7 +56,7 @@ def _find(request: UserRequest, kind: str, name: str | None) -> Server:
     """Without a name, a new one."""
     if not request.user.is_superuser:
         raise PermissionDenied("This needs an admin of the site.")
-    if kind not in _ON_THE_PAGE or "\0" in (name or ""):
+    if kind not in ON_THE_PAGE or "\0" in (name or ""):
         raise Http404
     return Server(kind=kind) if name is None else get_object_or_404(Server, kind=kind, name=name)
 
