@@ -9,6 +9,7 @@ from statistics import fmean
 
 import transformers
 
+import turnlens
 from rollouts.credit import assign_credit
 from rollouts.episode import Group
 from rollouts.errors import FieldRefusal
@@ -144,6 +145,7 @@ class Training:
         positions = self.curriculum.positions(draw for one in self.ahead for draw in one.plan.draws)
         rig, config = self.rig, self.steering.config.model_dump(mode="json")
         manifest = Manifest(
+            turnlens=turnlens.__version__,
             step=step,
             config=config,
             positions=positions,

@@ -102,8 +102,19 @@ def test_the_command_keeps_the_newest_and_resumes_from_one(tiny_model, tmp_path)
     assert first.read_bytes() == again.read_bytes()
 
 
-@pytest.mark.parametrize(("text", "message"), [(None, "not a checkpoint"), ('{"step": ', "damaged")])
-def test_a_folder_that_is_no_checkpoint_is_refused(tmp_path, text, message):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "not a checkpoint"),
+        ('{"step": ', "damaged"),
+        ('{"version": 1, "step": 2}', "damaged"),
+        (
+            '{"version": 2, "turnlens": "3.0", "epoch": 1}',
+            r"later version of Turnlens \(3.0\).* up to 1. Upgrade",
+        ),
+    ],
+)
+def test_a_folder_that_is_no_checkpoint_of_this_version_is_refused(tmp_path, text, message):
     if text:
         (tmp_path / "turnlens.json").write_text(text)
     with pytest.raises(Refusal, match=message):

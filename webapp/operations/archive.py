@@ -4,9 +4,10 @@ import hashlib
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from rollouts.errors import Refusal
+from trainer.manifest import read_versioned
 
 MANIFEST, DUMP, SECRET_KEY = "backup.json", "database.dump", "secret_key"
 STORAGE, PLUGINS = "storage", "plugins"
@@ -14,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 class Manifest(BaseModel):
-    format: int = FORMAT_VERSION
+    version: int = FORMAT_VERSION
     turnlens: str
     postgres: int
     made_at: datetime
@@ -29,16 +30,7 @@ def digests(folder: Path) -> dict[str, str]:
 
 
 def verified(folder: Path) -> Manifest:
-    try:
-        manifest = Manifest.model_validate_json(
-            (folder / MANIFEST).read_bytes().removeprefix(b"\xef\xbb\xbf")
-        )
-    except OSError as error:
-        raise Refusal(f"{folder} is not a backup: {MANIFEST} cannot be read ({error.strerror})") from error
-    except ValidationError as error:
-        raise Refusal(f"{folder / MANIFEST} is damaged, or from a later version of Turnlens") from error
-    if manifest.format > FORMAT_VERSION:
-        raise Refusal(f"{folder} is from a later version of Turnlens, {manifest.turnlens}")
+    manifest = read_versioned(folder / MANIFEST, Manifest, "backup", FORMAT_VERSION)
     if DUMP not in manifest.files or any(
         name[:1] == "/" or ".." in name.split("/") for name in manifest.files
     ):

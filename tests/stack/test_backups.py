@@ -126,7 +126,7 @@ def check_undoing_an_upgrade(home, server):
         (lambda folder: (folder / "database.dump").write_bytes(b"PGDMP"), "database.dump has changed"),
         (lambda folder: shutil.rmtree(folder / "storage"), "weights cannot be read"),
         (lambda folder: (folder / "backup.json").unlink(), "is not a backup"),
-        (lambda folder: edit(folder, format=2), "later version"),
+        (lambda folder: edit(folder, version=2, postgres="17.1"), r"later version of Turnlens \(0.1.0\)"),
         (lambda folder: edit(folder, files={"database.dump": "", "storage/../../x": ""}), "json is damaged"),
     ],
 )
