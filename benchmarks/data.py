@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(os.environ.get("TURNLENS_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
+FOLDER = Path(os.environ.get("TURNLENS_DATA") or Path(__file__).resolve().parents[1] / "data")
 
 
 def read_rows(name: str) -> list[dict[str, Any]]:
     if not (FOLDER / name).is_file():
-        raise SystemExit(f"{FOLDER / name} is missing. See docs/benchmarks.md, and set TURNLENS_DATA.")
+        raise SystemExit(f"{FOLDER / name} is missing. See docs/benchmarks.md for data/ and TURNLENS_DATA.")
     return [json.loads(line) for line in (FOLDER / name).read_text(encoding="utf-8").splitlines()]

@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.data import FOLDER, read_rows
 from benchmarks.report import Report
+from benchmarks.runs import TURNLENS
 from rollouts.detectors import FLAGGED
 
 _EPISODES = 2000
@@ -21,7 +22,7 @@ _BYTES = 6000
 
 def scan(path: Path) -> dict[str, float]:
     """Each episode's score, from the command itself."""
-    command = [str(Path(sys.executable).with_name("turnlens")), "scan", str(path), "--json"]
+    command = [TURNLENS, "scan", str(path), "--json"]
     rows = map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines())
     return {row["id"]: row["score"] for row in rows}
 
@@ -78,4 +79,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    sys.exit(main())

@@ -11,12 +11,19 @@ from pathlib import Path
 
 from benchmarks.runs import TURNLENS
 
+_OF_THIS_MACHINE = {"TURNLENS_DATA", "TURNLENS_FUZZ_EXAMPLES", "TURNLENS_SANDBOX_PYTHON", "TURNLENS_VLLM"}
+
+
+def leave_own_site() -> None:
+    """A developer's own database, broker, storage and mail server must never be touched."""
+    for name in os.environ.keys() - _OF_THIS_MACHINE:
+        if name in ("DATABASE_URL", "CELERY_BROKER_URL") or name.startswith("TURNLENS_"):
+            del os.environ[name]
+
 
 @contextlib.contextmanager
 def use_home(kept: Path | None = None) -> Iterator[Path]:
-    """A developer's own database and broker must never be touched."""
-    for name in ("DATABASE_URL", "CELERY_BROKER_URL"):
-        os.environ.pop(name, None)
+    leave_own_site()
     with tempfile.TemporaryDirectory(prefix="turnlens-bench-") as scratch:
         Path(scratch).chmod(0o711)
         os.environ["TURNLENS_HOME"] = str(kept or scratch)

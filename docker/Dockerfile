@@ -22,7 +22,7 @@ ENTRYPOINT ["turnlens"]
 
 FROM web AS gpu
 USER root
-# torch brings its own CUDA libraries, and compiles flex attention with the system's compiler.
+# torch brings its own CUDA libraries, but its Triton kernels need the system's compiler.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*

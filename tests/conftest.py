@@ -7,12 +7,14 @@ import os
 import shutil
 
 import pytest
+from django.db import connection
 from filelock import FileLock
 
 from benchmarks import data
+from benchmarks.stack import leave_own_site
 from rollouts.home import home
 from tests.support.stack import scratch_home
-from webapp.stack.database import open_database
+from webapp.stack.database import open_database, set_up
 
 
 def pytest_collection_finish():
@@ -21,9 +23,7 @@ def pytest_collection_finish():
 
 
 def open_scratch_database():
-    # A developer's own database and broker must never be touched.
-    for name in ("DATABASE_URL", "CELERY_BROKER_URL", "TURNLENS_SECRET_KEY"):
-        os.environ.pop(name, None)
+    leave_own_site()
     # Playwright keeps an event loop running, which Django would take for async code.
     os.environ["DJANGO_ALLOW_ASYNC_UNSAFE"] = "1"
     # Tiny models gain nothing from threads, and lose a lot when the cores are shared.
@@ -33,7 +33,7 @@ def open_scratch_database():
     resources = contextlib.ExitStack()
     atexit.register(resources.close)
     os.environ["TURNLENS_HOME"] = str(resources.enter_context(scratch_home()))
-    resources.enter_context(open_database())
+    resources.enter_context(open_database("unchecked"))
     # pytest's workers would inherit it, and set Django up on this database before they had their own.
     del os.environ["DJANGO_SETTINGS_MODULE"]
 
@@ -43,9 +43,15 @@ gc.set_threshold(50_000)
 open_scratch_database()
 
 
-@pytest.fixture(scope="session")
-def django_db_setup():
-    """The throwaway database is used as it is, so that a real stack can share it."""
+@pytest.fixture(scope="session", autouse=True)
+def django_db_setup(django_db_blocker):
+    """The throwaway database itself, so that a real stack can share it. Only a process that runs tests
+    needs its tables, and none needs a commit to outlast a power cut."""
+    with django_db_blocker.unblock():
+        with connection.cursor() as cursor:
+            cursor.execute("ALTER DATABASE turnlens SET synchronous_commit = off")
+        connection.close()
+        set_up()
 
 
 @pytest.fixture(scope="session")

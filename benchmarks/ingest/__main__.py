@@ -87,4 +87,5 @@ def _compare(report: Report, ours: Timing, name: str, episodes: int, python: str
         report.note(f"our rate over {name}'s", f"{ours.rate / rate:.2f}×")
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

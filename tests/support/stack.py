@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from functools import cached_property
@@ -15,7 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-TURNLENS = str(Path(sys.executable).with_name("turnlens"))
+from benchmarks.runs import TURNLENS
 
 
 @contextlib.contextmanager

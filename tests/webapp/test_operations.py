@@ -1,4 +1,4 @@
-"""Settings, the site's identity, logs, metrics and the scheduler. test_deployment has them as processes."""
+"""Settings, the site's identity, logs, metrics and the scheduler. tests/stack has them as processes."""
 
 import asyncio
 import dataclasses
@@ -12,6 +12,7 @@ import pytest
 from django.db import OperationalError, connection
 from django.test import TestCase
 
+from benchmarks.stack import leave_own_site
 from rollouts.errors import Refusal
 from tests.support.records import episode, group
 from tests.support.review import make_queue
@@ -54,6 +55,14 @@ def test_settings_are_read_as_people_type_them():
     assert (found.public_url, found.proxies) == ("https://lab.example.org", ["10.0.0.0/8", "::1/128"])
     slips = configuration.misspelt({"TURNLENS_STORGE": "x", "TURNLENS_MY_PLUGIN": "x", "STORGE": "x"})
     assert list(slips) == ["TURNLENS_STORGE is not a setting; did you mean TURNLENS_STORAGE?"]
+
+
+def test_tests_and_benchmarks_leave_a_developers_own_site_alone(monkeypatch):
+    own = ("DATABASE_URL", "TURNLENS_STORAGE", "TURNLENS_SMTP_URL", "TURNLENS_DATA", "PATH")
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "environ", left := dict.fromkeys(own, "mine"))
+        leave_own_site()
+    assert list(left) == ["TURNLENS_DATA", "PATH"]
 
 
 def test_a_command_checks_the_settings_before_it_starts_anything(tmp_path):
