@@ -10,7 +10,8 @@ BIN := .venv/bin
 run: setup
 	@exec $(BIN)/turnlens up --port $(PORT)
 
-# One more than two cores, since some tests mostly wait for a lease or a process.
+# One more than two cores, since some tests mostly wait for a lease or a process. The longest are in
+# tests/stack, which is collected well before the end, so that none is left to run alone.
 test: setup
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 

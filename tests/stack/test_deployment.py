@@ -162,12 +162,13 @@ def test_its_commands_serve_a_team_over_tls_and_a_run_moves_between_workers_thro
     eventually(lambda: all(map(site.is_healthy, names)), pause=1)
     site.start_proxy()
 
-    run_id = site.api("POST", "runs", json={"preset": "demo", "overrides": TINY | {"steps": 10_000}}).json()[
-        "id"
-    ]
     link = check_signing_in(site)
-    check_live_page(site, run_id)
     check_import(site)
+    endless = {"preset": "demo", "overrides": TINY | {"steps": 10_000}}
+    run_id = site.api("POST", "runs", json=endless).json()["id"]
+    site.wait_for(f"runs/{run_id}", lambda run: run["status"] == "running")
+    site.start("no-gpu-worker")
+    check_live_page(site, run_id)
     check_moving(site, run_id)
     check_monitoring(site, link)
     assert [line for name in names for line in site.log(name) if line["level"] == "ERROR"] == []
@@ -215,7 +216,6 @@ def check_import(site):
 
 def check_moving(site, run_id):
     deployment, path = site.deployment, f"runs/{run_id}"
-    site.start("no-gpu-worker")
     site.wait_for(path, lambda run: run["checkpoints"])
     assert deployment.services["gpu-worker"].stop() == 0
     saved = site.api("GET", path).json()["checkpoints"][-1]
