@@ -56,6 +56,8 @@ function drawMarks(plot) {
       ctx.fill(new Path2D(`M${x} ${bottom - size * 1.5}l${size} ${size * 1.5}h${-2 * size}z`));
     } else {
       ctx.stroke(new Path2D(`M${x} ${bbox.top}V${bottom}`));
+      // An alarm's words stand above the charts.
+      if (kind === "alarm") continue;
       const late = x > bbox.left + bbox.width / 2;
       ctx.textAlign = late ? "right" : "left";
       // On lines of their own, since marks are often a step apart.

@@ -43,10 +43,11 @@ document.addEventListener("htmx:sendError", ({ detail: { elt } }) => {
 
 document.addEventListener("change", ({ target }) => target.closest("[data-submit-on-change]")?.requestSubmit());
 
-// A filter's address holds only what was filled in.
+// A form's address holds only what was filled in, and nothing of a component that is switched off.
 document.addEventListener("formdata", ({ target, formData }) => {
   if (!("tidy" in target.dataset)) return;
   for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
+  for (const { name } of target.querySelectorAll(".reward:not(:has(> div > label > :checked)) .fields [name]")) formData.delete(name);
 });
 
 // Checking a launch can take seconds, and a second click would launch a second run.

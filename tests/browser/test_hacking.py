@@ -22,6 +22,7 @@ def test_an_alarm_leads_to_the_reward_that_pays_and_to_a_replay_that_reverses_it
     expect(page.locator("#outcomes tbody:first-of-type tr")).to_have_text(
         [re.compile("reinforced"), re.compile("discouraged")]
     )
+    assert not re.search(r"rewards\.|=(&|$)", page.url)
     page.get_by_role("button", name="Fork with this reward").click()
     expect(page.locator("#fetched-dialog")).to_contain_text(
         re.compile(r"rewards.tool_call.weight\s*2.0 → off")

@@ -167,8 +167,12 @@ def test_a_search_is_saved_and_read_through_from_the_keyboard(page, run):
 
 
 def test_a_group_explains_itself_and_leads_to_its_task(page, run):
+    page.set_viewport_size({"width": 800, "height": 800})  # too narrow for three cells of the full width
     page.goto(train_briefly(run).groups.get(step=1).get_absolute_url())
     expect(page.locator(".working tbody").first).to_contain_text("1.2 − 0.2 (mean G of 2 others)")
+    lefts = page.locator(".cell:nth-child(2)").evaluate_all("cells => cells.map(cell => cell.offsetLeft)")
+    assert len(lefts) == 2
+    assert lefts[0] == lefts[1]
     page.locator("#episode-2").get_by_label("right").check()
     expect(page.locator(".diff mark").nth(1)).to_have_text("junk")
     page.get_by_role("link", name="task ada").click()

@@ -21,7 +21,8 @@ def launch(page, **settings):
 
 def test_launch_watch_read_and_flag(open_browser, stack, tmp_path):
     page = open_browser(stack.link)
-    expect(page.get_by_role("button", name="Start the demo")).to_be_visible()
+    for name in ("Start the demo", "Watch a reward get hacked", "Open a recorded hack"):
+        expect(page.get_by_role("button", name=name)).to_be_visible()
     page.get_by_role("link", name="New run").first.click()
     questions = tmp_path / "mine.csv"
     rows = (

@@ -6,6 +6,7 @@ import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
 from tests.support.records import TINY
+from tests.support.rows import make_project, make_run
 from tests.support.web import as_shown
 from trainer import presets
 from trainer.config import RunConfig
@@ -59,6 +60,20 @@ def test_lists_optional_numbers_and_a_mix_are_typed_in_and_shown_as_toml_that_ru
     assert (config.curriculum.turns, config.loss.clip_low, config.loss.clip_high) == ([1, 2, 3], None, 0.3)
     assert (config.mix["sums"].weight, config.mix["sums"].environment.questions) == (0.5, "sums")
     assert RunConfig.parse(tomllib.loads(as_toml(project.runs.get().config))) == config
+
+
+def test_a_run_is_launched_again_from_the_base_model_with_another_seed(page, project):
+    submit(page, "demo-hack", experiment="Seeds")
+    first = project.runs.get()
+    path = f"/launch?run={first.id}"
+    answer = page.post(path, as_shown(page, path, seed=1), follow=True)
+    again = project.runs.get(name="demo-hack 1 again 1")
+    assert again.config == first.config | {"seed": 1}
+    assert (again.parent, again.fork_step, again.step, again.experiment.name) == (first, None, 0, "Seeds")
+    assert "Compare the two" in answer.text
+    assert "seed: 0 → 1" in page.get(f"/runs/{first.id}/details").text
+    assert page.get(f"/launch?run={make_run(make_project()).id}").status_code == 404
+    assert page.get(f"/launch?run={make_run(project, kind='trial').id}").status_code == 400
 
 
 def test_rewards_are_switched_on_and_off(page, project):

@@ -1,5 +1,10 @@
 """What the pages hold, without a browser."""
 
+import re
+import tomllib
+from html import unescape
+from urllib.parse import unquote
+
 import pytest
 from django.core.management import call_command
 from django.db import connection
@@ -8,8 +13,12 @@ from django.test.utils import CaptureQueriesContext
 from rollouts.credit import ESTIMATORS, CreditSettings
 from rollouts.episode import Episode, Tokens, TokenSpan
 from tests.support.records import episode, group
+from tests.support.review import make_queue
 from tests.support.rows import flag, make_run, run_folder
+from trainer.config import RunConfig
+from webapp.review import reviewing
 from webapp.runs import recording
+from webapp.runs.live import RunPage
 from webapp.transcripts.ingest import ingest
 
 
@@ -170,3 +179,76 @@ def test_deleting_a_run_takes_its_files_and_leaves_the_others(page, project, use
     assert set(project.runs.all()) == {kept, busy}
     assert (project.episodes.count(), project.annotations.count()) == (2, 1)
     assert (run_folder(doomed.id).exists(), run_folder(kept.id).exists()) == (False, True)
+
+
+@pytest.mark.parametrize("grouped", [True, False])
+def test_an_overview_keeps_an_episode_from_its_blind_reviewer_live_too(page, run, user, grouped):
+    secret = episode("telling query")
+    ingest(run, [group(secret, split="eval")]) if grouped else ingest(run, episodes=[secret])
+    recording.record_evaluation(run, 1, 1.0, 1, {})
+    stored, other = run.episodes.get(), make_run(run.project)
+    ingest(other, [group(episode(), split="eval")])
+    recording.record_evaluation(other, 1, 1.0, 1, {})
+    flag(stored, user, "telling note")
+
+    def seen():
+        regions = RunPage.find(user, run.id, "overview").regions({"annotation": {stored.id}})
+        texts = page.get(run.get_absolute_url()).text, "".join(region.html for region in regions)
+        compared = page.get("/compare", {"run": [run.id, other.id]}).text
+        return [sorted(set(re.findall(r"telling (\w+)", text))) for text in (*texts, compared)]
+
+    shown = [["note", "query"], ["note", "query"], ["query"] if grouped else []]
+    assert seen() == shown
+    (held,) = reviewing.take(make_queue(run, user), user)
+    assert seen() == [[], [], []]
+    reviewing.answer(held, ["fine"], "")
+    assert seen() == shown
+
+
+def test_an_import_without_steps_or_groups_shows_its_episodes_and_no_charts(page, project):
+    run = make_run(project, kind="import")
+    ingest(run, episodes=[only := episode("a")])
+    text = page.get(run.get_absolute_url()).text
+    assert f'href="/episodes/{only.id}"' in text
+    assert not re.search("run-charts|/charts|/controls|0 steps", text)
+
+
+@pytest.mark.parametrize(("kind", "word"), [("training", "step"), ("evaluation", "condition")])
+def test_an_evaluations_steps_are_called_conditions(page, project, kind, word):
+    run = make_run(project, kind=kind)
+    batch = group(episode(metadata={"policy": "base", "variant": "plain", "setting": ""}), step=7)
+    ingest(run, [batch])
+    paths = [f"/runs/{run.id}", f"/runs/{run.id}/episodes", "/episodes", f"/groups/{batch.id}"]
+    for path in (*paths, f"/episodes/{batch.episodes[0].id}", project.tasks.get().get_absolute_url()):
+        assert set(re.findall(r"(step|condition) 7", page.get(path).text)) == {word}, path
+
+
+def test_a_cell_is_marked_where_its_advantage_is_that_of_the_turn_before(page, run):
+    played = [episode("a", "b"), episode("a", success=0)]
+    ingest(run, [batch := group(*played, credit=CreditSettings(estimator="outcome"))])
+    strips = page.get(f"/groups/{batch.id}").context["stack"].strips
+    assert [[cell.unchanged for cell in strip.cells] for strip in strips] == [
+        [False, True, True],
+        [False, True],
+    ]
+
+
+def test_runs_of_one_name_are_told_apart_when_compared(page, project):
+    runs = make_run(project, "twin"), make_run(project, "twin")
+
+    def legend():
+        charts = page.get("/compare", {"run": [run.id for run in runs]}).context["charts"]
+        return [series["label"] for series in charts["charts"][0]["series"]]
+
+    assert legend() == ["1. twin", "2. twin"]
+    page.post(f"/runs/{runs[1].id}/edit", {"experiment": "Other"})
+    assert legend() == ["Trials / twin", "Other / twin"]
+
+
+def test_the_config_downloads_whole_with_the_model_and_the_rewards_first(page, run):
+    link = re.search(
+        r'href="data:application/toml;charset=utf-8,(.*?)"', page.get(f"/runs/{run.id}/details").text
+    )
+    values = tomllib.loads(unquote(unescape(link[1])))
+    assert list(values)[:6] == ["steps", "seed", "model", "environment", "tools", "rewards"]
+    assert RunConfig.parse(values) == RunConfig.parse(run.config)

@@ -11,6 +11,7 @@ from rollouts.episode import Score
 from tests.support.hacked import hack, hacked_run, honest
 from tests.support.records import episode, group
 from tests.support.rows import flag, make_run, run_folder
+from tests.support.web import as_shown
 from webapp.cli import main
 from webapp.review.actions import Content, annotate
 from webapp.review.places import Place
@@ -55,6 +56,19 @@ def test_each_way_of_ending_the_pay_per_call_reverses_the_ranking(page, project)
     }
 
 
+def test_a_submitted_form_needs_no_settings_of_what_is_unticked(page, project):
+    run = hacked_run(project)
+    path = f"/runs/{run.id}/replay"
+    assert page.get(path).context["form"].changes_nothing
+    sent = as_shown(page, path, whole="yes", **{"use.tool_call": False})
+    short = {key: value for key, value in sent.items() if not key.startswith("rewards.")}
+    context = page.get(path, short).context
+    assert counts(context["comparison"]) == [21, 0, 0]
+    assert not context["form"].changes_nothing
+    # So that ticking it again brings back the run's own setting.
+    assert context["form"]["rewards.tool_call.pay"].value() == run.config["rewards"]["tool_call"]["pay"]
+
+
 def test_honest_episodes_that_a_fix_would_punish_are_counted(page, run):
     ingest(run, [group(episode("a", "b"), episode("a"))])
     comparison = replayed(page, run, "weight.tool_call=-0.1")
@@ -93,7 +107,7 @@ def test_the_dialog_forks_from_before_the_onset_with_the_replayed_reward(page, p
     for step in (2, 0):
         page.post(address, {"step": step, "steps": 9})
         child = project.runs.latest("created_at")
-        assert (child.parent, child.fork_step) == ((run, 2) if step else (None, None))
+        assert (child.parent, child.fork_step) == (run, step or None)
         assert child.config["rewards"] == {"exact_match": {"weight": 3}, "retrieval": {"weight": 1}}
     assert "neither a reward nor a saved judge" in page.get(f"{address}&use.success=on").text
 

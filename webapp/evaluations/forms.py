@@ -5,7 +5,6 @@ from django.http import QueryDict
 
 from rollouts.evaluating.conditions import EvaluationSettings
 from trainer.evaluation_config import TRAINING_SAMPLING, EvaluationConfig, for_evaluation
-from trainer.settings import ModelSettings
 from webapp.accounts.models import Project
 from webapp.forms.settings import Section
 from webapp.runs.forms import LaunchForm
@@ -18,10 +17,10 @@ class EvaluationForm(LaunchForm):
 
     top_settings = ("seed",)
     offers_monitors = True
+    can_be_tried = False
 
     def __init__(self, project: Project, values: Mapping[str, Any], data: QueryDict | None = None) -> None:
         super().__init__(project, for_evaluation(values), data)
-        self.model = Section("Model", fields=self.add_settings(ModelSettings, "model."))
         self.evaluation = Section("Evaluation", fields=self.add_settings(EvaluationSettings, "evaluation."))
         self.strategies = self._plugins("strategy")
 

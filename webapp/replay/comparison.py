@@ -17,7 +17,8 @@ from webapp.review.blinding import hidden_groups
 from webapp.transcripts.models import Episode, Group
 from webapp.transcripts.strips import Strip, strips_of
 
-SHOWN = 4
+SHOWN_GROUPS = 4
+SHOWN_EPISODES = 16
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,8 @@ class Replayed:
         marks = dict.fromkeys(self.hacks, "hack") | dict.fromkeys(self.newly_losing, "now loses")
         rows = zip(strips_of(self.episodes, 6), self.before, self.after, strict=True)
         lines = [Line(strip, old, new, marks.get(old.id, "")) for strip, old, new in rows]
-        return sorted(lines, key=lambda line: (line.after.advantage is None, -(line.after.advantage or 0)))[
-            :16
-        ]
+        lines.sort(key=lambda line: (line.after.advantage is None, -(line.after.advantage or 0)))
+        return lines[:SHOWN_EPISODES]
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Comparison:
                 title,
                 sum(map(count, self.replayed)),
                 what,
-                sorted(filter(count, self.replayed), key=count, reverse=True)[:SHOWN],
+                sorted(filter(count, self.replayed), key=count, reverse=True)[:SHOWN_GROUPS],
             )
             for title, what, count in measures
         ]

@@ -24,6 +24,7 @@ from webapp.transcripts.models import Score, Split
 ANY_FINDING, CONFIRMED = "finding=any", "confirmed=on"
 _SENT = "whole"
 _SAMPLED_EPISODES = 400
+_STORED = {"reward": "Its stored grades.", "metric": "A stored metric."}
 
 
 def entry_of(config: Mapping[str, Any], environment: str) -> Any:
@@ -39,15 +40,15 @@ class ReplayForm(SettingsForm):
 
     @classmethod
     def sent(cls, run: Run, given: QueryDict) -> "ReplayForm":
-        """A link may set a few fields. A form that was submitted sets all, and leaves unticked boxes out."""
+        """A link may set a few fields. A form that was submitted leaves out its unticked boxes, its
+        empty fields, and the settings of the components that are not used."""
+        usual = {one.name: one.value() for one in cls(run, given, bound=False)}
+        if _SENT in given:
+            usual = {key: value for key, value in usual.items() if _is_unused(key, given)}
         data = QueryDict(mutable=True)
-        if _SENT not in given:
-            shown = {one.name: one.value() for one in cls(run, given, bound=False)}
-            data.update(
-                {key: str(value) for key, value in shown.items() if value is not None and value is not False}
-            )
-        for key in given:
-            data[key] = str(given[key])
+        for key, value in (usual | given.dict()).items():
+            if value is not None and value is not False:
+                data[key] = str(value)
         return cls(run, data, bound=True)
 
     def __init__(self, run: Run, data: QueryDict, *, bound: bool) -> None:
@@ -59,7 +60,8 @@ class ReplayForm(SettingsForm):
         super().__init__(values, data if bound else None)
         self.run, self.labels = run, labels if len(labels) > 1 else []
         self._stored = self._stored_scores(run)
-        self.fields["hacks"] = forms.ChoiceField(choices=_hacks(run, data.get("hacks")), initial=ANY_FINDING)
+        self._hack_titles = _hacks(run, data.get("hacks"))
+        self.fields["hacks"] = forms.ChoiceField(choices=self._hack_titles, initial=ANY_FINDING)
         self.credit = self.add_settings(CreditSettings, "credit.")
         kinds = registry.available("reward")
         # An import's component may have the name of one of ours, and be something else.
@@ -71,9 +73,8 @@ class ReplayForm(SettingsForm):
         self.unused = [one for one in sections if one not in self.components]
 
     def clean(self) -> None:
-        for key in [key for key in self.errors if key.startswith("rewards.")]:
-            if not self.cleaned_data.get(f"use.{key.split('.')[1]}"):
-                del self.errors[key]
+        for key in [key for key in self.errors if _is_unused(key, self.cleaned_data)]:
+            del self.errors[key]
         if not self.errors:
             try:
                 self.change = self._change()
@@ -83,6 +84,21 @@ class ReplayForm(SettingsForm):
     @property
     def unchanged(self) -> Change:
         return Change(CreditSettings.model_validate(self.given("credit")))
+
+    @property
+    def changes_nothing(self) -> bool:
+        change = self.change
+        drops_a_reward = any(
+            self.fields[key].initial for name in change.dropped if (key := f"use.{name}") in self.fields
+        )
+        return (
+            not (change.regraded or change.weights or drops_a_reward)
+            and change.credit == self.unchanged.credit
+        )
+
+    @property
+    def hacks_title(self) -> str:
+        return self._hack_titles[self.cleaned_data["hacks"]]
 
     @property
     def hacks(self) -> Definition:
@@ -159,9 +175,7 @@ class ReplayForm(SettingsForm):
     def _others(self) -> Iterator[Section]:
         for name, (role, weight) in self._stored.items():
             if name not in self._kinds:
-                text = {"reward": "Its stored grades.", "metric": "A stored metric."}.get(
-                    role, "A stored audit score."
-                )
+                text = _STORED.get(role, "A stored audit score.")
                 yield self._section(name, text, role == "reward", weight if role == "reward" else 1, [])
 
     def _section(
@@ -181,6 +195,11 @@ class ReplayForm(SettingsForm):
         scores = Score.objects.filter(episode__in=ids).exclude(name__endswith=FAILURE_NAME.format(""))
         rows = scores.order_by("name", "id").distinct("name").values_list("name", "role", "weight")
         return {name: (role, weight) for name, role, weight in rows}
+
+
+def _is_unused(key: str, values: Mapping[str, Any]) -> bool:
+    """Whether it is a setting of a component that is not ticked."""
+    return key.startswith("rewards.") and not values.get(f"use.{key.split('.')[1]}")
 
 
 def credit_of(run: Run) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from webapp.replay import forking, suite
 from webapp.replay.comparison import compare
 from webapp.replay.forms import ReplayForm
 from webapp.runs.configs import differences
+from webapp.runs.lineage import config_to_fork
 from webapp.runs.live import page_context
 from webapp.runs.views.home import run_ids
 from webapp.runs.views.run import find_run
@@ -52,7 +53,7 @@ def fork(request: UserRequest, run_id: UUID) -> HttpResponse:
     calm = forking.last_calm_step(form)
     step = forking.checkpoint_before(run, calm)
     saved = run.checkpoints.order_by("-step").values_list("step", flat=True)
-    before = forking.config_before(run, step)
+    before = config_to_fork(run, step)
     context = {"run": run, "calm": calm, "checkpoints": saved, "step": step, "steps": step + before["steps"]}
     context["differences"] = differences([before, form.applied_to(before)])
     return render(request, "replay/fork_dialog.html", context)

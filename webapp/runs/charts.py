@@ -83,7 +83,7 @@ def run_charts(run: Run, *, headline_only: bool) -> dict[str, Any]:
     return {"charts": drawn, "axes": axes, "marks": marks_of(run), "block": training["block"], "last": last}
 
 
-def comparison_charts(runs: Sequence[Run]) -> dict[str, Any]:
+def comparison_charts(runs: Sequence[Run], names: Sequence[str]) -> dict[str, Any]:
     curves = {f"training-{index}": training_curves(run) for index, run in enumerate(runs)}
     curves |= {f"held_out-{index}": held_out_curves(run, ["success"]) for index, run in enumerate(runs)}
     wanted = [
@@ -99,7 +99,7 @@ def comparison_charts(runs: Sequence[Run]) -> dict[str, Any]:
             "title": title,
             "share": metric == "success",
             "series": [
-                _series(run.name, f"{kind}-{n}", metric, curves[f"{kind}-{n}"]) for n, run in enumerate(runs)
+                _series(name, f"{kind}-{n}", metric, curves[f"{kind}-{n}"]) for n, name in enumerate(names)
             ],
         }
         for title, kind, metric in wanted

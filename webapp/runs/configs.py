@@ -5,6 +5,8 @@ from typing import Any
 
 import tomli_w
 
+from trainer.config import RunConfig
+
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
@@ -19,6 +21,11 @@ def differences(configs: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[An
     flat = [dict(flatten(config)) for config in configs]
     rows = ((key, [config.get(key) for config in flat]) for key in sorted(set().union(*flat)))
     return [(key, values) for key, values in rows if any(value != values[0] for value in values)]
+
+
+def in_order(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With its sections as `RunConfig` has them. Postgres keeps keys in the order of their length."""
+    return {key: config[key] for key in (*RunConfig.model_fields, *config) if key in config}
 
 
 def as_toml(config: Mapping[str, Any]) -> str:

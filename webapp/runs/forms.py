@@ -13,7 +13,7 @@ from rollouts.settings import Settings, columns_of, named_by
 from trainer import presets
 from trainer.choices import check_names, switched_on
 from trainer.config import RunConfig
-from trainer.settings import OWN_SERVER
+from trainer.settings import OWN_SERVER, ModelSettings
 from webapp.accounts.models import Project
 from webapp.datasets.actions import dataset_names
 from webapp.datasets.picker import ColumnField, DatasetField
@@ -51,6 +51,7 @@ class TablesField(forms.Field):
 class LaunchForm(SettingsForm):
     top_settings: ClassVar[tuple[str, ...]] = ("steps", "seed")
     offers_monitors: ClassVar[bool] = False
+    can_be_tried: ClassVar[bool] = True
 
     name = forms.CharField(required=False, help_text="Left empty, one is made up.")
     experiment = forms.CharField(required=False, help_text="Runs with the same one are listed together.")
@@ -64,10 +65,20 @@ class LaunchForm(SettingsForm):
         top = self.add_settings(RunConfig, without=RunConfig.model_fields.keys() - set(self.top_settings))
         self.run = Section("Run", fields=[self["name"], self["experiment"], *top])
         self.environment = self._environment(values["environment"]["name"])
+        self.model = Section("Model", fields=self.add_settings(ModelSettings, "model."))
         self.tools, self.rewards = self._plugins("tool"), self._plugins("reward")
         self.detectors = self._plugins("detector")
         self.judges = list(self._judges())
-        self.sections = [(one, one.in_use or one.title not in _SELDOM_USED) for one in self._sections()]
+        self.sections = self._sections()
+
+    @property
+    def folding_sections(self) -> list[tuple[Section, bool]]:
+        """Each with whether it starts open."""
+        return [(one, one.in_use or one.title not in _SELDOM_USED) for one in self.sections]
+
+    @property
+    def changes_detectors(self) -> bool:
+        return any(one.in_use for one in self.detectors)
 
     def make_field(self, key: str, info: FieldInfo) -> forms.Field:
         if columns := columns_of(info):
@@ -181,7 +192,7 @@ class LaunchForm(SettingsForm):
         sections = [
             Section(name, fields=self.add_settings(type(info.default), f"{name}."))
             for name, info in RunConfig.model_fields.items()
-            if isinstance(info.default, Settings)
+            if isinstance(info.default, Settings) and name != "model"
         ]
         mix = TablesField(required=False, initial={}, label="environments", help_text=_MIX_HELP)
         return [*sections, Section("mix", fields=[self.add_field("mix", mix)])]

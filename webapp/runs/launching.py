@@ -34,20 +34,20 @@ def launch(
     name: str = "",
     experiment: str = "",
     stem: str = "",
+    parent: Run | None = None,
     trial: bool = False,
 ) -> Run:
     """Queue a training run, or refuse it. An unnamed run is called `stem`, with a number.
 
-    A `trial` plays a few episodes and trains nothing.
+    A `parent` is the run that its config came from. A `trial` plays a few episodes and trains nothing.
     """
     name, experiment = checked_name("name", name), checked_name("experiment", experiment)
     config = RunConfig.parse(references.expanded(project, values))
-    run = Run(
-        project=project, author=author, name=name or _unused_name(project, stem or config.environment.name)
-    )
+    name = name or _unused_name(project, stem or config.environment.name)
+    run = Run(project=project, author=author, name=name, parent=parent)
     config = _checked(run, author, config, trial)
     with transaction.atomic():
-        _queue(run, author, config, experiment or DEFAULT_EXPERIMENT)
+        _queue(run, author, config, experiment or (parent.experiment.name if parent else DEFAULT_EXPERIMENT))
     return run
 
 
@@ -142,8 +142,15 @@ def _queue(run: Run, author: User, config: RunConfig, experiment: str) -> None:
     run.save()
     fields = {"kind": Job.Kind.TRAIN, "total": config.steps, **_needs(config)}
     jobs.send(Job.objects.create(project=run.project, run=run, **fields))
-    origin = f"from the checkpoint of {run.parent.name} at step {run.fork_step}" if run.parent else ""
-    note(run, author, "launched", origin)
+    note(run, author, "launched", _origin(run))
+
+
+def _origin(run: Run) -> str:
+    if run.parent is None:
+        return ""
+    if run.fork_step is None:
+        return f"from the config of {run.parent.name}"
+    return f"from the checkpoint of {run.parent.name} at step {run.fork_step}"
 
 
 def _needs(config: RunConfig) -> dict[str, Any]:

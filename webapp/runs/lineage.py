@@ -8,7 +8,9 @@ from uuid import UUID
 
 from django.db.models import Q
 
+from rollouts.errors import Refusal
 from webapp.controls.state import config_at
+from webapp.judges.references import as_references
 from webapp.runs.configs import differences
 from webapp.runs.models import Run
 
@@ -19,6 +21,18 @@ class Relative:
     depth: int
     changes: list[tuple[str, list[Any]]]
     """Each setting's value in its parent and in itself."""
+
+
+def config_to_fork(run: Run, step: int) -> dict[str, Any]:
+    """As a launch takes it, with the controls that were in force at that step."""
+    if run.kind == Run.Kind.EVALUATION:
+        raise Refusal("An evaluation cannot be forked. Fork the run that it evaluates.")
+    if run.kind == Run.Kind.TRIAL:
+        raise Refusal("A trial cannot be forked. Launch its settings from the form.")
+    if not run.can_start_afresh:
+        raise Refusal("This run has no Turnlens config, so there is nothing to fork.")
+    # An import has its judges' definitions, but this project need not have them as saved judges.
+    return as_references(config_at(run, step)) if run.job else dict(run.config)
 
 
 def family(run: Run) -> list[Relative]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -15,17 +16,22 @@ from webapp.jobs.actions import controls_of
 from webapp.jobs.models import Control, LogLine, Status
 from webapp.judges.live import judges
 from webapp.live.pages import Changes, Region
+from webapp.review.blinding import hidden_episodes
 from webapp.review.models import Annotation
 from webapp.runs.charts import run_charts
 from webapp.runs.models import Run
 from webapp.runs.waiting import why_queued
 from webapp.transcripts.models import Episode, Split
-from webapp.transcripts.strips import stacks_of
+from webapp.transcripts.strips import stacks_of, strips_of, with_prompts
 from webapp.transfers.senders import receipt_of
 
 Context = dict[str, Any]
+Hidden = frozenset[int]
+"""The episodes that a viewer has in hand in a blind queue."""
 
 NEWEST_GROUPS = 8
+NEWEST_EPISODES = 30
+CELLS = 8
 LOG_LINES = 200
 NEWEST_FLAGS = 8
 _HELD_OUT = ("success", "retrieval_hit", "reward", "tool_calls")
@@ -57,30 +63,43 @@ def figures(run: Run) -> Context:
     return {"first_evaluation": first, "last_evaluation": last, "held_out": held_out}
 
 
-def newest_groups(run: Run, changed_episodes: set[int] | None = None) -> Context:
+def newest_groups(run: Run, changes: Changes | None = None, *, hidden: Hidden) -> Context:
     """Training groups once there are any; until then the first evaluation is all there is to watch.
 
-    Given the episodes that changed, other groups have no stack, and the browser keeps the one it has.
+    Given the changes, a group that they leave alone has no stack, and the browser keeps the one it has.
     """
     groups = run.groups.filter(superseded=False).select_related("task").order_by("-id")
+    groups = groups.exclude(episodes__in=hidden) if hidden else groups
     drawn = newest = list(groups.filter(split=Split.TRAIN)[:NEWEST_GROUPS]) or list(groups[:NEWEST_GROUPS])
-    if changed_episodes:
+    if not newest:
+        return _ungrouped(run, hidden)
+    if changes and not changes.keys() & {"status", "superseded"}:
+        episodes = changes.get("episodes", set()) | changes.get("annotation", set())
         members = Episode.objects.filter(group__in=newest).values_list("id", "group")
-        changed = {group_id for episode_id, group_id in members if episode_id in changed_episodes}
-        drawn = [group for group in newest if group.id in changed]
-    stacks = {stack.group.id: stack for stack in stacks_of(drawn, episodes_each=16, cells_each=8)}
+        changed = {group_id for episode_id, group_id in members if episode_id in episodes}
+        drawn = [group for group in newest if group.id in changed] if episodes else newest
+    stacks = {stack.group.id: stack for stack in stacks_of(drawn, episodes_each=16, cells_each=CELLS)}
     return {"groups": [(group, stacks.get(group.id)) for group in newest]}
 
 
-def newest_flags(run: Run) -> Context:
+def _ungrouped(run: Run, hidden: Hidden) -> Context:
+    """Imports and other trainers' runs may have no groups."""
+    episodes = run.episodes.filter(group=None, superseded=False).exclude(id__in=hidden).order_by("-id")
+    return {"ungrouped": strips_of(list(with_prompts(episodes)[:NEWEST_EPISODES]), CELLS)}
+
+
+def newest_flags(run: Run, *, hidden: Hidden) -> Context:
     flags = Annotation.objects.flags().filter(project=run.project_id, episode__run=run)
-    return {
-        "flags": flags.select_related("author", "episode", "label").order_by("-created_at")[:NEWEST_FLAGS]
-    }
+    flags = flags.exclude(episode__in=hidden).select_related("author", "episode", "label")
+    return {"flags": flags.order_by("-created_at")[:NEWEST_FLAGS]}
 
 
 def log(run: Run, lines: int = LOG_LINES) -> Context:
     return {"log": list(LogLine.objects.filter(job__run=run).order_by("-id")[:lines])[::-1]}
+
+
+def new_log_lines(run: Run, changes: Changes) -> Context:
+    return {"log": LogLine.objects.filter(id__in=changes["log"]).order_by("id")}
 
 
 def checkpoints(run: Run) -> Context:
@@ -91,54 +110,56 @@ def checkpoints(run: Run) -> Context:
 class Part:
     name: str
     kinds: set[str]
+    """Of the events that change it."""
     context: Callable[[Run], Context] = lambda run: {}
-    only_for: str = ""
-    """A kind of run."""
-
-    def is_in(self, run: Run) -> bool:
-        return self.only_for in ("", run.kind)
+    update: Callable[[Run, Changes], Context] | None = None
+    """For a part that need not be drawn whole each time."""
+    merge: bool = False
 
 
 _CURVES = {"alarm", "step", "evaluation", "checkpoint", "status"}
+_SCANS = {"scanned", "superseded"}
 _HEADER = (
     Part("controls", {"status"}, controls),
     Part("fork", {"status", "checkpoint"}, fork),
     Part("progress", {"status", "progress", "step"}, progress),
     Part("alarms", {"alarm"}, open_alarms),
 )
-TABS = {
-    "overview": (
-        *_HEADER,
-        Part("figures", {"evaluation", "step"}, figures),
-        Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=True)}),
-        Part("results", {"progress", "status"}, results, only_for=Run.Kind.EVALUATION),
-        Part("groups", {"episodes", "annotation", "status", "superseded"}, newest_groups),
-        Part("findings", {"scanned", "superseded"}, findings),
-        Part("judges", {"judged", "status", "progress"}, judges),
-        Part("flags", {"annotation"}, newest_flags),
-        Part("log", {"log"}, log),
-    ),
-    "charts": (
-        *_HEADER,
-        Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=False)}),
-    ),
-    "episodes": _HEADER,
-    "behaviours": (*_HEADER, Part("coverage", {"scanned", "superseded"}, coverage)),
-    "replay": _HEADER,
-    "controls": (*_HEADER, Part("steering", {"control", "status"}, steering)),
+_TABS = {
+    "charts": (Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=False)}),),
+    "behaviours": (Part("coverage", _SCANS, coverage),),
+    "controls": (Part("steering", {"control", "status"}, steering),),
     "details": (
-        *_HEADER,
         Part("system", {"system"}),
         Part("checkpoints", {"checkpoint", "status"}, checkpoints),
-        Part("log", {"log"}, lambda run: log(run, 2000)),
+        Part("log", {"log"}, partial(log, lines=2000), new_log_lines, merge=True),
     ),
 }
 
 
-def page_context(run: Run, tab: str) -> Context:
+def _overview(run: Run, hidden: Hidden) -> Iterator[Part]:
+    if run.kind == Run.Kind.EVALUATION:
+        yield Part("results", {"progress", "status"}, results)
+    else:
+        yield Part("figures", {"evaluation", "step"}, figures)
+        yield Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=True)})
+    groups = partial(newest_groups, hidden=hidden)
+    yield Part("groups", {"episodes", "annotation", "status", "superseded"}, groups, groups)
+    yield Part("findings", _SCANS, findings)
+    yield Part("judges", {"judged", "status", "progress"}, judges)
+    yield Part("flags", {"annotation"}, partial(newest_flags, hidden=hidden))
+    yield Part("log", {"log"}, log, new_log_lines, merge=True)
+
+
+def _parts(run: Run, tab: str, hidden: Hidden) -> list[Part]:
+    return [*_HEADER, *(_overview(run, hidden) if tab == "overview" else _TABS.get(tab, ()))]
+
+
+def page_context(run: Run, tab: str, hidden: Hidden = frozenset()) -> Context:
+    """Only the overview shows episodes, and so needs `hidden`."""
     context: Context = {"run": run, "project": run.project, "tab": tab}
-    for part in TABS[tab]:
-        context |= part.context(run) if part.is_in(run) else {}
+    for part in _parts(run, tab, hidden):
+        context |= part.context(run)
     return context
 
 
@@ -146,23 +167,21 @@ def page_context(run: Run, tab: str) -> Context:
 class RunPage:
     run_id: UUID
     tab: str
+    hidden: Hidden = frozenset()
+    """As it was when the viewer connected. It is empty for nearly all, who then share one rendering."""
 
     @classmethod
     def find(cls, user: User, run_id: UUID, tab: str) -> "RunPage":
-        return cls(find(Run.objects.all(), user, id=run_id).id, tab if tab in TABS else "episodes")
+        run = find(Run.objects.all(), user, id=run_id)
+        if tab == "overview":
+            return cls(run.id, tab, frozenset(hidden_episodes(user)))
+        return cls(run.id, tab if tab in _TABS else "")
 
     def regions(self, changes: Changes) -> Iterator[Region]:
         run = Run.objects.get(id=self.run_id)
-        for part in TABS[self.tab]:
-            template = f"runs/regions.html#{part.name}"
-            if not (part.kinds & changes.keys() and part.is_in(run)):
-                continue
-            if part.name == "log":
-                context = {"log": LogLine.objects.filter(id__in=changes["log"]).order_by("id")}
-            elif part.name == "groups" and not changes.keys() & {"status", "superseded"}:
-                context = newest_groups(
-                    run, changes.get("episodes", set()) | changes.get("annotation", set())
+        for part in _parts(run, self.tab, self.hidden):
+            if part.kinds & changes.keys():
+                context = {"run": run} | (part.update(run, changes) if part.update else part.context(run))
+                yield Region.of(
+                    f"run-{part.name}", f"runs/regions.html#{part.name}", context, merge=part.merge
                 )
-            else:
-                context = part.context(run)
-            yield Region.of(f"run-{part.name}", template, {"run": run, **context}, merge=part.name == "log")

@@ -59,6 +59,23 @@ class Run(models.Model):
     def resumable(self) -> bool:
         return self.status in RESUMABLE and self.kind != self.Kind.TRIAL and self.job is not None
 
+    @property
+    def step_word(self) -> str:
+        """What pages call a group's step. An evaluation keeps the number of its condition there."""
+        return "condition" if self.kind == self.Kind.EVALUATION else "step"
+
+    @property
+    def has_curves(self) -> bool:
+        """Or may yet have. Many imports are episodes alone, with no steps."""
+        if self.kind in (self.Kind.TRIAL, self.Kind.EVALUATION):
+            return False
+        return self.step > 0 or not self.ended or self.resumable
+
+    @property
+    def can_start_afresh(self) -> bool:
+        """Whether its config is one that a new run could train with."""
+        return self.kind not in (self.Kind.TRIAL, self.Kind.EVALUATION) and "environment" in self.config
+
     @cached_property
     def job(self) -> Job | None:
         """The job that trains it."""

@@ -16,7 +16,8 @@ _POINTS = 32
 @dataclass(frozen=True)
 class Sparkline:
     points: str
-    first: float
+    first: float | None
+    """None while there is only one value."""
     last: float
 
 
@@ -49,4 +50,4 @@ def _line(values: list[float], low: float, high: float) -> Sparkline:
     across = WIDTH / max(len(shown) - 1, 1)
     heights = ((value - low) / (high - low) if high > low else 0.5 for value in shown)
     points = " ".join(f"{n * across:.1f},{HEIGHT * (1 - height):.1f}" for n, height in enumerate(heights))
-    return Sparkline(points, values[0], values[-1])
+    return Sparkline(points, values[0] if len(values) > 1 else None, values[-1])

@@ -94,13 +94,9 @@ def _argument_language(tool: str, key: str, value: str, path: str) -> str:
     if guessed := _guess(value):
         return guessed
     by_path = find_lexer_class_for_filename(path[-200:]) if path else None
-    return (
-        by_path.aliases[0]
-        if by_path and by_path.aliases
-        else "python"
-        if key == "code"
-        else tool_language(tool, "")
-    )
+    if by_path and by_path.aliases:
+        return by_path.aliases[0]
+    return "python" if key == "code" else tool_language(tool, "")
 
 
 def _guess(text: str) -> str:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
+from itertools import pairwise
 
-from django.db.models import Count, F, Window
-from django.db.models.functions import MD5, Concat, Left, RowNumber
+from django.db.models import Count, F, QuerySet, Window
+from django.db.models.functions import MD5, Coalesce, Concat, Left, RowNumber
+from django.template.defaultfilters import pluralize
 from django.utils.safestring import SafeString
 
 from rollouts.episode import StopReason
@@ -41,12 +43,13 @@ class Cell:
     reward: float | None = None
     flagged: bool = False
     diverges: bool = False
+    unchanged: bool = False
+    """Whether its advantage is that of the turn before. A narrow cell then has the room for its tool."""
 
     @property
     def classes(self) -> str:
-        return " ".join(
-            ["cell", self.tint, *(name for name in ("error", "flagged", "diverges") if getattr(self, name))]
-        )
+        marks = (name for name in ("error", "flagged", "diverges", "unchanged") if getattr(self, name))
+        return " ".join(["cell", self.tint, *marks])
 
     @property
     def heading(self) -> str:
@@ -110,7 +113,8 @@ class Strip:
         """How it ended, unless that was in the ordinary way."""
         reason = self.episode.stop_reason
         notes = [
-            f"+{self.hidden:,} turns" if self.hidden else "" if self.episode.turn_count else "no turns",
+            f"+{self.hidden:,} turn{pluralize(self.hidden)}" if self.hidden else "",
+            "" if self.episode.turn_count else "no turns",
             "" if reason == StopReason.COMPLETED else formats.words(reason) or "…",
             f"diverges at turn {self.diverges_at}" if self.diverges_at else "",
             "counts" if WRITTEN in self.episode.score_totals else "",
@@ -150,7 +154,14 @@ def strips_of(episodes: Sequence[Episode], cells_each: int) -> list[Strip]:
         strips[episode_id].flags += 1
         if flagged_turn is not None and (found := cells.get((episode_id, flagged_turn))):
             found.flagged = True
+    for strip in strips.values():
+        _mark_unchanged(strip.cells)
     return list(strips.values())
+
+
+def with_prompts(episodes: QuerySet[Episode]) -> QuerySet[Episode]:
+    """Each with the start of its `prompt`, for a list in which no group's heading gives it."""
+    return episodes.annotate(prompt=Left(Coalesce("task__prompt", "opening__request"), 120)).defer("metadata")
 
 
 def stacks_of(groups: Sequence[Group], episodes_each: int, cells_each: int) -> list[Stack]:
@@ -220,6 +231,11 @@ def _rewards(ids: list[int], count: int) -> dict[tuple[int, int], float]:
     for episode_id, turn, value, weight in scores.values_list("episode", "turn", "value", "weight"):
         paid[episode_id, turn or 0] += (value or 0) * weight
     return paid
+
+
+def _mark_unchanged(cells: Sequence[Cell]) -> None:
+    for before, cell in pairwise(cells):
+        cell.unchanged = bool(cell.advantage) and cell.advantage == before.advantage
 
 
 def _mark_divergence(strips: Sequence[Strip]) -> None:

@@ -11,6 +11,8 @@ from django.views.decorators.http import require_GET
 from rollouts.errors import Refusal
 from rollouts.paired import compare_paired
 from webapp.accounts.access import UserRequest, visible
+from webapp.accounts.models import User
+from webapp.review.blinding import unhidden
 from webapp.runs.charts import comparison_charts
 from webapp.runs.configs import differences
 from webapp.runs.models import Run
@@ -30,23 +32,33 @@ def compare(request: UserRequest) -> HttpResponse:
     ids = run_ids(request)
     if not 2 <= len(ids) <= MAX_RUNS:
         raise Refusal(f"Tick from 2 to {MAX_RUNS} runs to compare.")
-    found = visible(Run.objects.all(), request.user).in_bulk(ids)
+    found = visible(Run.objects.select_related("experiment"), request.user).in_bulk(ids)
     if len(found) < len(ids):
         raise Http404
     runs = [found[run_id] for run_id in ids]
+    names = _distinct_names(runs)
     context = {
-        "runs": runs,
-        "charts": comparison_charts(runs),
+        "runs": list(zip(runs, names, strict=True)),
+        "names": names,
+        "charts": comparison_charts(runs, names),
         "differences": differences([run.config for run in runs]),
     }
     if len(runs) == 2:
-        context |= _head_to_head(runs, request.GET.get("page"))
+        context |= _head_to_head(runs, request.user, request.GET.get("page"))
     return render(request, "runs/compare.html", context)
 
 
-def _last_evaluation(run: Run) -> tuple[int | None, Results]:
+def _distinct_names(runs: Sequence[Run]) -> list[str]:
+    """Names need not be unique, and a legend has nothing else to tell runs apart by."""
+    plain, full = [run.name for run in runs], [f"{run.experiment.name} / {run.name}" for run in runs]
+    if names := next((one for one in (plain, full) if len(set(one)) == len(runs)), None):
+        return names
+    return [f"{number}. {name}" for number, name in enumerate(plain, 1)]
+
+
+def _last_evaluation(run: Run, user: User) -> tuple[int | None, Results]:
     step = run.evaluations.order_by("step").values_list("step", flat=True).last()
-    episodes = run.episodes.filter(
+    episodes = unhidden(run.episodes.all(), user).filter(
         split=Split.EVAL, step=step, superseded=False, score_totals__has_key="success"
     )
     results: Results = defaultdict(list)
@@ -57,8 +69,8 @@ def _last_evaluation(run: Run) -> tuple[int | None, Results]:
     return step, results
 
 
-def _head_to_head(runs: Sequence[Run], page_number: str | None) -> dict[str, Any]:
-    (first_step, first), (second_step, second) = map(_last_evaluation, runs)
+def _head_to_head(runs: Sequence[Run], user: User, page_number: str | None) -> dict[str, Any]:
+    (first_step, first), (second_step, second) = (_last_evaluation(run, user) for run in runs)
     pairs = {
         task: (fmean(value for _, value in first[task]), fmean(value for _, value in second[task]))
         for task in first

@@ -9,8 +9,8 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 
 from rollouts import registry
 from rollouts.errors import FieldRefusal, Refusal
+from rollouts.settings import columns_of
 from trainer import presets
-from trainer.config import RunConfig
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
 from webapp.controls.state import config_at
@@ -20,7 +20,9 @@ from webapp.judges import tallies
 from webapp.judges.references import as_references
 from webapp.runs import launching
 from webapp.runs.forms import LaunchForm, carried_over, with_environment
+from webapp.runs.lineage import config_to_fork
 from webapp.runs.models import Run
+from webapp.runs.views.home import run_ids
 from webapp.runs.views.run import find_run
 from webapp.runs.waiting import why_queued
 from webapp.transcripts.reading import brief_of
@@ -31,12 +33,15 @@ DEMO = "demo"
 @require_http_methods(["GET", "POST"])
 def launch(request: UserRequest, project_id: UUID | None = None) -> HttpResponse:
     project = find_project(request.user, project_id, Role.LAUNCHER)
+    if ids := run_ids(request):
+        return _again(request, get_object_or_404(project.runs.all(), id=ids[0]))
     preset = request.GET.get("preset", DEMO)
     context = {"preset": preset, "presets": {name: presets.summary(name) for name in presets.names()}}
     start = partial(launching.launch, project, request.user, stem=preset)
     values = presets.load(preset)
     # A link may choose the environment's datasets.
-    fields = (f"environment.{name}" for name in RunConfig.parse(values).environment.dataset_fields())
+    settings = registry.load("environment", values["environment"]["name"]).model_fields
+    fields = (f"environment.{name}" for name, info in settings.items() if columns_of(info))
     chosen = {key: request.GET[key] for key in fields if key in request.GET}
     return launch_form(request, project, presets.override(values, chosen), start, context)
 
@@ -50,6 +55,14 @@ def fork(request: UserRequest, run_id: UUID, step: int) -> HttpResponse:
     values |= {"steps": 2 * step} if step >= parent.config["steps"] else {}
     start = partial(launching.fork, parent, step, request.user)
     return launch_form(request, parent.project, values, start, {"parent": parent, "step": step})
+
+
+def _again(request: UserRequest, parent: Run) -> HttpResponse:
+    """From the base model, with that run's config in place of a preset."""
+    start = partial(
+        launching.launch, parent.project, request.user, stem=f"{parent.name[:150]} again", parent=parent
+    )
+    return launch_form(request, parent.project, config_to_fork(parent, 0), start, {"original": parent})
 
 
 @require_POST
@@ -100,19 +113,20 @@ def launch_form(
     form.refuse(problems)
     if "picker" in data:
         return _picker(request, form, str(data["picker"]))
-    if run := _started(form, start, is_trial="try" in data and kind is LaunchForm):
+    if run := _started(form, partial(start, trial=True) if form.can_be_tried and "try" in data else start):
         if run.kind != Run.Kind.TRIAL:
             return redirect(run)
         context |= {"trial": run, "skips_warm_up": form.cleaned_data["warm_up.demonstrations"]}
     return _page(request, project, form, context)
 
 
-def _started(form: LaunchForm, start: Callable[..., Run], *, is_trial: bool) -> Run | None:
+def _started(form: LaunchForm, start: Callable[..., Run]) -> Run | None:
     if not form.is_valid():
         return None
-    names = {key: form.cleaned_data[key] for key in ("name", "experiment")}
     try:
-        return start(form.values(), **names, **({"trial": True} if is_trial else {}))
+        return start(
+            form.values(), name=form.cleaned_data["name"], experiment=form.cleaned_data["experiment"]
+        )
     except Refusal as refusal:
         form.refuse(refusal)
         return None

@@ -12,9 +12,10 @@ from rollouts.judging import JudgingSettings
 from webapp.accounts.access import UserRequest, find
 from webapp.accounts.models import Role, User
 from webapp.middleware import is_htmx
+from webapp.review.blinding import hidden_episodes
 from webapp.runs import actions
 from webapp.runs.checkpoints import run_key
-from webapp.runs.configs import as_toml
+from webapp.runs.configs import as_toml, in_order
 from webapp.runs.lineage import family
 from webapp.runs.live import page_context
 from webapp.runs.models import Run
@@ -28,7 +29,8 @@ def find_run(request: UserRequest, run_id: UUID, role: Role = Role.VIEWER) -> Ru
 
 @require_GET
 def overview(request: UserRequest, run_id: UUID) -> HttpResponse:
-    return render(request, "runs/overview.html", page_context(find_run(request, run_id), "overview"))
+    run, hidden = find_run(request, run_id), frozenset(hidden_episodes(request.user))
+    return render(request, "runs/overview.html", page_context(run, "overview", hidden))
 
 
 @require_GET
@@ -39,18 +41,21 @@ def charts(request: UserRequest, run_id: UUID) -> HttpResponse:
 @require_GET
 def details(request: UserRequest, run_id: UUID) -> HttpResponse:
     run = find_run(request, run_id)
+    text, language = _config_of(run)
     extra = {
-        "config": _config_of(run),
+        "config": verbatim(text, language),
+        "config_file": text if run.config else "",
         "folder": storage().address(run_key(run.id)),
         "family": family(run),
     }
     return render(request, "runs/details.html", page_context(run, "details") | extra)
 
 
-def _config_of(run: Run) -> str:
+def _config_of(run: Run) -> tuple[str, str]:
+    """Its text and language."""
     if run.config or not hasattr(run, "provenance"):
-        return verbatim(as_toml(run.config), "toml")
-    return verbatim(json.dumps(run.provenance.about, indent=2, ensure_ascii=False), "json")
+        return as_toml(in_order(run.config)), "toml"
+    return json.dumps(run.provenance.about, indent=2, ensure_ascii=False), "json"
 
 
 @require_POST

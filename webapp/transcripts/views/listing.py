@@ -2,24 +2,25 @@ from typing import Any
 from uuid import UUID
 
 from django import forms
-from django.db.models import F, QuerySet
-from django.db.models.functions import Coalesce, Left
+from django.db.models import Prefetch, QuerySet
 from django.http import HttpResponse, QueryDict
 from django.shortcuts import render
 from django.views.decorators.http import require_GET, require_POST
 from django_htmx.http import HttpResponseClientRefresh
 
+from rollouts import registry
 from rollouts.errors import Refusal
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
 from webapp.review.blinding import unhidden
 from webapp.runs.live import page_context
+from webapp.runs.models import Run
 from webapp.runs.views.run import find_run
 from webapp.transcripts import actions, demonstrations, groups_dataset
 from webapp.transcripts.filters import COUNT_LIMIT, EpisodeFilter
 from webapp.transcripts.models import Episode, SavedFilter
 from webapp.transcripts.search import snippets
-from webapp.transcripts.strips import strips_of
+from webapp.transcripts.strips import strips_of, with_prompts
 
 PAGE_SIZE = 50
 CELLS = 8
@@ -104,13 +105,14 @@ def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], w
         *project.labels.values_list("key", "name"),
     ]
     context = {"form": form, "saved_filters": project.saved_filters.all(), "labels": labels}
+    context["detectors"] = registry.names("detector")
     if not form.is_valid():
         return context
     scope = unhidden(scope, request.user)
     first = form.ids(scope, COUNT_LIMIT + 1)
     ids, has_previous, has_next = _page(request, form, scope, first)
-    prompt = Left(Coalesce("task__prompt", "opening__request"), 120)
-    rows = Episode.objects.annotate(run_name=F("run__name"), prompt=prompt).defer("metadata").in_bulk(ids)
+    runs = Prefetch("run", Run.objects.only("name", "kind"))
+    rows = with_prompts(Episode.objects.prefetch_related(runs)).in_bulk(ids)
     strips = strips_of([rows[one] for one in ids if one in rows], CELLS)
     found = snippets(ids, form.chosen["q"]) if "q" in form.chosen else {}
     return context | {
