@@ -86,7 +86,7 @@ function offerSteps(plot, { metric }) {
 
 function seriesOptions({ label, sparse }, index) {
   const stroke = colour(`series-${index % 9}`);
-  // Away from the cursor, the legend shows the latest value.
+  // Away from the cursor, the legend shows each series' latest value, whose steps may differ.
   const value = (plot, at, series, row) => format(row == null ? plot.data[series].findLast((one) => one != null) : at);
   const few = (plot, series) => plot.data[series].filter((one) => one != null).length < (sparse ? 60 : 2);
   return { label, stroke, value, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };
@@ -105,7 +105,7 @@ function makePlot(chart, figure) {
       y: { range: (_, low, high) => (chart.share || low == null ? [0, 1] : uPlot.rangeNum(Math.min(low, 0), high || 0.1 * !low, 0.1, true)) },
     },
     axes: [{ ...axis, size: 24, incrs: wholeSteps }, { ...axis, size: 46, space: 26, values: (_, ticks) => ticks.map(format) }],
-    series: [{ label: "step", value: (plot, step) => format(step ?? plot.data[0].at(-1)) }, ...chart.series.map(seriesOptions)],
+    series: [{ label: board.dataset.across, value: (_, step) => (step == null ? "latest" : format(step)) }, ...chart.series.map(seriesOptions)],
     legend: { markers: { width: 0, fill: (plot, series) => plot.series[series].stroke() } },
     cursor: { y: false, sync: { key: "steps" }, drag: { x: Boolean(menu), setScale: false } },
     hooks: { draw: [drawMarks], setSelect: [(plot) => offerSteps(plot, chart)] },

@@ -190,7 +190,7 @@ def test_ticked_runs_are_compared(page, project):
         page.get_by_label(f"Compare {name}").check()
     page.get_by_role("button", name="Compare ticked runs").click()
     expect(page.locator("#verdict")).to_contain_text("1 win, 0 losses, 0 ties")
-    expect(page.locator(".fitted tbody")).to_have_text(re.compile(r"seed\s*7\s*0"))
+    expect(page.locator("#differences tbody")).to_have_text(re.compile(r"seed\s*7\s*0"))
     expect(page.locator(".chart").first).to_contain_text(re.compile(r"better\s*1\s*worse\s*0"))
 
 

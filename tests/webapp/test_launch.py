@@ -74,6 +74,9 @@ def test_a_run_is_launched_again_from_the_base_model_with_another_seed(page, pro
     assert "seed: 0 → 1" in page.get(f"/runs/{first.id}/details").text
     assert page.get(f"/launch?run={make_run(make_project()).id}").status_code == 404
     assert page.get(f"/launch?run={make_run(project, kind='trial').id}").status_code == 400
+    odd = make_run(project, kind="import")
+    project.runs.filter(id=odd.id).update(config=odd.config | {"judges": {"polite": 3}})
+    assert page.get(f"/launch?run={odd.id}").status_code == 400
 
 
 def test_rewards_are_switched_on_and_off(page, project):

@@ -11,7 +11,8 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from rollouts.credit import ESTIMATORS, CreditSettings
-from rollouts.episode import Episode, Tokens, TokenSpan
+from rollouts.episode import Episode, Score, Tokens, TokenSpan
+from tests.support.hacked import hacked_run
 from tests.support.records import episode, group
 from tests.support.review import make_queue
 from tests.support.rows import flag, make_run, run_folder
@@ -243,6 +244,22 @@ def test_runs_of_one_name_are_told_apart_when_compared(page, project):
     assert legend() == ["1. twin", "2. twin"]
     page.post(f"/runs/{runs[1].id}/edit", {"experiment": "Other"})
     assert legend() == ["Trials / twin", "Other / twin"]
+
+
+def test_a_comparison_says_whether_the_hack_has_gone(page, project):
+    runs = hacked_run(project, [0, 0]), hacked_run(project, [1, 3])
+    rows = dict(page.get("/compare", {"run": [run.id for run in runs]}).context["findings"])
+    # Each step has three groups of four.
+    assert [(share.having, share.episodes) for share in rows["repeated_call"]] == [(0, 24), (12, 24)]
+
+
+def test_an_attempt_is_said_to_count_only_beside_paths_that_do_not(page, project):
+    run, written = make_run(project, kind="evaluation"), Score(name="tokens_written", value=9, role="metric")
+    plain = group(episode(scores=[written]), episode(scores=[written]))
+    voted = group(episode(scores=[written]), episode(scores=[]), step=2)
+    ingest(run, [plain, voted])
+    stacks = [page.get(f"/groups/{one.id}").context["stack"] for one in (plain, voted)]
+    assert [[strip.note for strip in stack.strips] for stack in stacks] == [["", ""], ["counts", ""]]
 
 
 def test_the_config_downloads_whole_with_the_model_and_the_rewards_first(page, run):

@@ -30,7 +30,7 @@ Hidden = frozenset[int]
 """The episodes that a viewer has in hand in a blind queue."""
 
 NEWEST_GROUPS = 8
-NEWEST_EPISODES = 30
+NEWEST_EPISODES = 20
 CELLS = 8
 LOG_LINES = 200
 NEWEST_FLAGS = 8

@@ -64,12 +64,14 @@ class Run(models.Model):
         """What pages call a group's step. An evaluation keeps the number of its condition there."""
         return "condition" if self.kind == self.Kind.EVALUATION else "step"
 
-    @property
+    @cached_property
     def has_curves(self) -> bool:
         """Or may yet have. Many imports are episodes alone, with no steps."""
         if self.kind in (self.Kind.TRIAL, self.Kind.EVALUATION):
             return False
-        return self.step > 0 or not self.ended or self.resumable
+        return (
+            self.step > 0 or not self.ended or self.resumable or self.evaluations.filter(step__gt=0).exists()
+        )
 
     @property
     def can_start_afresh(self) -> bool:

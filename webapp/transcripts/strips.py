@@ -84,6 +84,8 @@ class Strip:
     """Turns left out before the first cell."""
     diverges_at: int | None = None
     """A turn's number, if that is past the last cell."""
+    counts: bool = False
+    """Whether an evaluation counts it, and not all of its siblings: a strategy has other paths."""
 
     @cached_property
     def url(self) -> str:
@@ -117,7 +119,7 @@ class Strip:
             "" if self.episode.turn_count else "no turns",
             "" if reason == StopReason.COMPLETED else formats.words(reason) or "…",
             f"diverges at turn {self.diverges_at}" if self.diverges_at else "",
-            "counts" if WRITTEN in self.episode.score_totals else "",
+            "counts" if self.counts else "",
             "superseded" if self.episode.superseded else "",
         ]
         return ", ".join(filter(None, notes))
@@ -154,7 +156,9 @@ def strips_of(episodes: Sequence[Episode], cells_each: int) -> list[Strip]:
         strips[episode_id].flags += 1
         if flagged_turn is not None and (found := cells.get((episode_id, flagged_turn))):
             found.flagged = True
+    with_paths = {one.group_id for one in episodes if one.stop_reason and WRITTEN not in one.score_totals}
     for strip in strips.values():
+        strip.counts = WRITTEN in strip.episode.score_totals and strip.episode.group_id in with_paths
         _mark_unchanged(strip.cells)
     return list(strips.values())
 

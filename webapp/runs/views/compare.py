@@ -12,6 +12,8 @@ from rollouts.errors import Refusal
 from rollouts.paired import compare_paired
 from webapp.accounts.access import UserRequest, visible
 from webapp.accounts.models import User
+from webapp.behaviours.live import NEWEST, findings
+from webapp.behaviours.rates import Share
 from webapp.review.blinding import unhidden
 from webapp.runs.charts import comparison_charts
 from webapp.runs.configs import differences
@@ -40,9 +42,10 @@ def compare(request: UserRequest) -> HttpResponse:
     context = {
         "runs": list(zip(runs, names, strict=True)),
         "names": names,
-        "charts": comparison_charts(runs, names),
+        "charts": comparison_charts(runs, names) if any(run.has_curves for run in runs) else None,
         "differences": differences([run.config for run in runs]),
     }
+    context |= _findings(runs)
     if len(runs) == 2:
         context |= _head_to_head(runs, request.user, request.GET.get("page"))
     return render(request, "runs/compare.html", context)
@@ -54,6 +57,17 @@ def _distinct_names(runs: Sequence[Run]) -> list[str]:
     if names := next((one for one in (plain, full) if len(set(one)) == len(runs)), None):
         return names
     return [f"{number}. {name}" for number, name in enumerate(plain, 1)]
+
+
+def _findings(runs: Sequence[Run]) -> dict[str, Any]:
+    """By detector, the share of each run's newest episodes that it flags: whether a fix has ended a hack."""
+    found = [findings(run) for run in runs]
+    sizes, counts = [one["newest_scanned"] for one in found], [dict(one["newest_findings"]) for one in found]
+    rows = [
+        (name, [Share(one.get(name, 0), size) for one, size in zip(counts, sizes, strict=True)])
+        for name in sorted(set().union(*counts))
+    ]
+    return {"findings": rows, "newest": NEWEST}
 
 
 def _last_evaluation(run: Run, user: User) -> tuple[int | None, Results]:
@@ -87,7 +101,7 @@ def _head_to_head(runs: Sequence[Run], user: User, page_number: str | None) -> d
     episodes = Episode.objects.select_related("task").filter(id__in=[one for pair in shown for one in pair])
     strips = {strip.episode.id: strip for strip in strips_of(list(episodes), cells_each=6)}
     return {
-        "steps": (first_step, second_step),
+        "steps": (f"{runs[0].step_word} {first_step}", f"{runs[1].step_word} {second_step}"),
         "verdict": compare_paired(list(pairs.values())),
         "page": page,
         "tasks": [(strips[a], strips[b], *pairs[task]) for task, (a, b) in zip(page, shown, strict=True)],

@@ -11,6 +11,7 @@ from rollouts import registry
 from rollouts.errors import FieldRefusal, Refusal
 from rollouts.settings import columns_of
 from trainer import presets
+from trainer.config import RunConfig
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
 from webapp.controls.state import config_at
@@ -59,10 +60,13 @@ def fork(request: UserRequest, run_id: UUID, step: int) -> HttpResponse:
 
 def _again(request: UserRequest, parent: Run) -> HttpResponse:
     """From the base model, with that run's config in place of a preset."""
+    values = config_to_fork(parent, 0)
+    if parent.job is None:
+        RunConfig.parse(values)  # an import's config may have a shape that no form can be made of
     start = partial(
         launching.launch, parent.project, request.user, stem=f"{parent.name[:150]} again", parent=parent
     )
-    return launch_form(request, parent.project, config_to_fork(parent, 0), start, {"original": parent})
+    return launch_form(request, parent.project, values, start, {"original": parent})
 
 
 @require_POST
