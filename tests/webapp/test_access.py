@@ -477,8 +477,8 @@ def test_no_route_names_an_episode_to_someone_who_is_reviewing_it_blind(surround
         if path and not route.startswith("sign-in") and str(values["uuid"]) not in path + query:
             answer = client.get(f"{path}?{query}", headers=token)
             naming += [route] if str(values["uuid"]) in text_of(answer) else []
-    # An overview is the same for everyone. The log has the address, which is refused, and no score.
-    assert set(naming) == {"runs/<uuid:run_id>", "projects/<uuid:project_id>/audit"}
+    # The log has the address, which is refused, and no score.
+    assert set(naming) == {"projects/<uuid:project_id>/audit"}
 
 
 def test_lists_hold_nothing_of_other_projects(run, client):

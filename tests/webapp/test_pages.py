@@ -236,10 +236,12 @@ def test_a_cell_is_marked_where_its_advantage_is_that_of_the_turn_before(page, r
 
 def test_runs_of_one_name_are_told_apart_when_compared(page, project):
     runs = make_run(project, "twin"), make_run(project, "twin")
+    recording.record_evaluation(runs[0], 0, 1.0, 1, {"success": 1})
 
     def legend():
         charts = page.get("/compare", {"run": [run.id for run in runs]}).context["charts"]
-        return [series["label"] for series in charts["charts"][0]["series"]]
+        (held_out,) = charts["charts"]
+        return [series["label"] for series in held_out["series"]]
 
     assert legend() == ["1. twin", "2. twin"]
     page.post(f"/runs/{runs[1].id}/edit", {"experiment": "Other"})

@@ -103,6 +103,7 @@ def comparison_charts(runs: Sequence[Run], names: Sequence[str]) -> dict[str, An
             ],
         }
         for title, kind, metric in wanted
+        if any(metric in curves[f"{kind}-{n}"]["metrics"] for n in range(len(runs)))
     ]
     axes = {name: one["step"] for name, one in curves.items()}
     return {"charts": charts, "axes": axes, "marks": [], "block": 1, "last": max(run.step for run in runs)}

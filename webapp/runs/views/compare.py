@@ -42,7 +42,7 @@ def compare(request: UserRequest) -> HttpResponse:
     context = {
         "runs": list(zip(runs, names, strict=True)),
         "names": names,
-        "charts": comparison_charts(runs, names) if any(run.has_curves for run in runs) else None,
+        "charts": comparison_charts(runs, names),
         "differences": differences([run.config for run in runs]),
     }
     context |= _findings(runs)
