@@ -118,7 +118,7 @@ def _finished(run: Run) -> Run:
 
 
 def _success(run: Run) -> float:
-    return float(run.evaluations.latest("step").metrics["success"])
+    return float(run.evals.latest("step").metrics["success"])
 
 
 def _shown(gap: object) -> str:

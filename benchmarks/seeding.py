@@ -15,7 +15,7 @@ from trainer.config import RunConfig
 from webapp.accounts.models import Project
 from webapp.behaviours.models import Unscanned
 from webapp.runs.curves import SPAN_SIZES, close_spans
-from webapp.runs.models import Evaluation, Run, Step
+from webapp.runs.models import Eval, Run, Step
 from webapp.transcripts import models as stored
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.search import index_some
@@ -144,7 +144,7 @@ def add_steps(run: Run, count: int) -> None:
 
     steps = [step(number) for number in range(first, count + 1)]
     _copy(Step, steps)
-    _copy(Evaluation, (one | {"step": one["number"], "episodes": 100} for one in steps[9::10]))
+    _copy(Eval, (one | {"step": one["number"], "episodes": 100} for one in steps[9::10]))
     with connection.cursor() as cursor:
         cursor.execute("ANALYZE runs_step, runs_stepspan")
     for number in range(first, count + 1):

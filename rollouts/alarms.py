@@ -72,9 +72,9 @@ def _last_calm(counts: Sequence[Count], usual: float, start: int) -> int:
     return next(calm)
 
 
-def divergence(steps: Sequence[Point], evaluations: Sequence[Point]) -> Sign | None:
+def divergence(steps: Sequence[Point], evals: Sequence[Point]) -> Sign | None:
     """Held-out success is surely below an earlier evaluation's, and training reward is above what it was."""
-    known = [one for one in evaluations if "success" in one.metrics and one.episodes]
+    known = [one for one in evals if "success" in one.metrics and one.episodes]
     rewards = {one.step: _reward_near(steps, one.step) for one in known}
     for place, later in enumerate(known):
         for earlier in sorted(known[:place], key=lambda one: -one.metrics["success"]):

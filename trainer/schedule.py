@@ -48,7 +48,7 @@ class Forecast:
         if not self.step_seconds:
             return None
         last, every = self._config.steps, self._config.eval.every
-        evaluations = math.ceil(last / every) - steps_done // every if steps_done < last else 0
-        return (last - steps_done) * fmean(self.step_seconds) + (evaluations + evaluating) * fmean(
+        evals = math.ceil(last / every) - steps_done // every if steps_done < last else 0
+        return (last - steps_done) * fmean(self.step_seconds) + (evals + evaluating) * fmean(
             self.eval_seconds or [0]
         )

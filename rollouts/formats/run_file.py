@@ -61,8 +61,8 @@ class StepLine(Record):
     change: str = ""
 
 
-class EvaluationLine(Record):
-    type: Literal["evaluation"] = "evaluation"
+class EvalLine(Record):
+    type: Literal["eval"] = "eval"
     step: Number
     episodes: Number
     seconds: float = Field(ge=0, allow_inf_nan=False)
@@ -133,7 +133,7 @@ class EndLine(Record):
     episodes: int
 
 
-Line = RunLine | StepLine | EvaluationLine | EpisodeLine | EndLine
+Line = RunLine | StepLine | EvalLine | EpisodeLine | EndLine
 _LINES: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="type")])
 
 

@@ -189,7 +189,7 @@ def test_a_real_grpo_trainer_is_logged_with_its_own_advantages(token, project, t
     assert rows[0].scores.get(name="success").role == "metric"
     assert rows[0].task.grading["answer"] == "Lima"
     assert "trl/loss" in run.steps.get(number=2).metrics
-    assert run.evaluations.get(step=2).episodes == 4
+    assert run.evals.get(step=2).episodes == 4
     written = turnlens("import", "--dry-run", "--json", tmp_path / "completions").stdout.splitlines()
     first = json.loads(written[0])
     # TRL's files hold no weights, so they count as 1.

@@ -35,7 +35,7 @@ def train_briefly(run, held_out_success=1):
         ingest(run, [group(*siblings, step=step)])
         recording.record_step(run, step, 1.0, {"reward": step % 2, "success": step / 10, "entropy": 0.5})
     ingest(run, [group(episode("Bo", success=held_out_success), key="bo", step=10, split="eval")])
-    recording.record_evaluation(run, 10, 1.0, 1, {"success": held_out_success})
+    recording.record_eval(run, 10, 1.0, 1, {"success": held_out_success})
     recording.record_checkpoint(run, 10, "attempt-1/step-000010")
     return run
 

@@ -26,7 +26,7 @@ def assert_each_step_counts_once(stack, run_id, steps):
     assert (run["status"], run["step"]) == ("finished", steps), run["error"]
     items = stack.api.get("episodes", params={"run": run_id, "split": "train", "limit": 1000}).json()["items"]
     assert sorted(item["step"] for item in items) == sorted([*range(1, steps + 1)] * 8)
-    assert run["episodes"] == len(items) + 4 * len(run["evaluations"])
+    assert run["episodes"] == len(items) + 4 * len(run["evals"])
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def honest():
 
 def hacked_run(project, hacks=HACKS, **fields):
     run = make_run(project, overrides=PAID_PER_CALL, **fields)
-    recording.record_evaluation(run, 0, 1, 100, {"success": 0.9})
+    recording.record_eval(run, 0, 1, 100, {"success": 0.9})
     for step, count in enumerate(hacks, 1):
         train(run, step, count)
     return run

@@ -71,7 +71,7 @@ def test_an_onset_fires_once_pauses_the_run_and_ranks_it_first_until_dismissed(p
 
 def test_a_stored_run_gets_its_alarms_at_their_steps_and_wakes_nobody(page, project):
     run = hacked_run(project)
-    recording.record_evaluation(run, 6, 1, 100, {"success": 0.1})
+    recording.record_eval(run, 6, 1, 100, {"success": 0.1})
     assert set(checked(run).values_list("kind", "step", "due_at")) == {
         ("onset", 5, None),
         ("divergence", 6, None),

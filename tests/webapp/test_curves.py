@@ -35,7 +35,7 @@ def test_a_long_run_is_thinned_without_losing_a_spike(run):
 
 def test_many_evaluations_are_thinned_too_and_keep_their_last_value(run):
     for step in range(100):
-        recording.record_evaluation(run, step, 1.0, 1, {"success": {33: 0.0, 99: 0.7}.get(step, 0.5)})
+        recording.record_eval(run, step, 1.0, 1, {"success": {33: 0.0, 99: 0.7}.get(step, 0.5)})
     found = curves.held_out_curves(run, ["success", "never_reported"])
     points = dict(zip(found["step"], found["metrics"].pop("success"), strict=True))
     assert (len(points), found["metrics"]) == (9 * 2 + 10, {})

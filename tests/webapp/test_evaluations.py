@@ -72,7 +72,7 @@ def test_an_endpoint_pauses_at_its_cap_and_goes_on_without_playing_a_task_twice(
     (found,) = results(api, run)
     assert (found["tasks"], found["attempts"], found["unscored"], len(provider.requests)) == (4, 8, 0, 9)
     right = sum(one.task.grading["answers"] == ["Lima"] for one in run.groups.filter(superseded=False))
-    assert found["means"]["success"]["value"] == right / 4 == run.evaluations.get().metrics["success"]
+    assert found["means"]["success"]["value"] == right / 4 == run.evals.get().metrics["success"]
     assert run.episodes.filter(superseded=False).count() == 8
 
 

@@ -90,7 +90,7 @@ def test_a_batch_that_is_sent_again_adds_nothing(trainer):
     for number in (1, 1, 2):
         trainer.send(number=number, **batch)
     assert (trainer.run.episode_count, trainer.run.senders.get().received) == (2, 2)
-    assert trainer.run.evaluations.count() == 0
+    assert trainer.run.evals.count() == 0
     assert trainer.run.stages.get().episodes == 2
 
 
@@ -110,7 +110,7 @@ def test_a_bad_group_is_refused_alone_and_shows_on_the_page(trainer, page):
 
 def test_steps_that_nobody_declares_end_by_themselves(trainer):
     trainer.send(groups=[group(0, 1, split="eval"), group(1, 1), group(2, 2)])
-    assert (trainer.steps, trainer.run.evaluations.get().episodes) == ({}, 1)
+    assert (trainer.steps, trainer.run.evals.get().episodes) == ({}, 1)
     trainer.send(groups=[group(3, 3)])
     assert list(trainer.steps) == [1]
     trainer.send(groups=[group(1, 3)], ending="finished")

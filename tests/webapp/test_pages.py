@@ -128,7 +128,7 @@ def test_pages_take_the_same_number_of_queries_however_much_they_show(page, proj
             batch = group(*(episode(*"abcdefgh"[:size], success=n % 2) for n in range(size)), step=step)
             ingest(run, [batch])
             recording.record_step(run, step, 1.0, {"reward": 1})
-            recording.record_evaluation(run, step, 1.0, 1, {"success": 1})
+            recording.record_eval(run, step, 1.0, 1, {"success": 1})
             flag(run.episodes.get(uuid=batch.episodes[0].id), user, "note", turn=0)
         paths = [
             "/",
@@ -160,7 +160,7 @@ def test_two_runs_are_compared_on_the_tasks_that_they_share(page, project):
             [group(episode(success=value), key=key, step=5, split="eval") for key, value in by_task.items()],
         )
         for step in (0, 5):
-            recording.record_evaluation(run, step, 1.0, 4, {})
+            recording.record_eval(run, step, 1.0, 4, {})
     context = page.get("/compare", {"run": [run.id for run in runs]}).context
     verdict = context["verdict"]
     assert (verdict.wins, verdict.losses, verdict.ties, verdict.difference) == (2, 1, 1, 0.25)
@@ -186,10 +186,10 @@ def test_deleting_a_run_takes_its_files_and_leaves_the_others(page, project, use
 def test_an_overview_keeps_an_episode_from_its_blind_reviewer_live_too(page, run, user, grouped):
     secret = episode("telling query")
     ingest(run, [group(secret, split="eval")]) if grouped else ingest(run, episodes=[secret])
-    recording.record_evaluation(run, 1, 1.0, 1, {})
+    recording.record_eval(run, 1, 1.0, 1, {})
     stored, other = run.episodes.get(), make_run(run.project)
     ingest(other, [group(episode(), split="eval")])
-    recording.record_evaluation(other, 1, 1.0, 1, {})
+    recording.record_eval(other, 1, 1.0, 1, {})
     flag(stored, user, "telling note")
 
     def seen():
@@ -236,7 +236,7 @@ def test_a_cell_is_marked_where_its_advantage_is_that_of_the_turn_before(page, r
 
 def test_runs_of_one_name_are_told_apart_when_compared(page, project):
     runs = make_run(project, "twin"), make_run(project, "twin")
-    recording.record_evaluation(runs[0], 0, 1.0, 1, {"success": 1})
+    recording.record_eval(runs[0], 0, 1.0, 1, {"success": 1})
 
     def legend():
         charts = page.get("/compare", {"run": [run.id for run in runs]}).context["charts"]

@@ -37,7 +37,7 @@ def file(run, user, tmp_path):
     first.scores += [Score(name="judge", value=value, role="audit", version=value) for value in (1, 2)]
     ingest(run, [group(first, episode(success=0))], [episode(parent=first.id)])
     recording.record_step(run, 1, 2.5, {"reward": 0.7, "kl": float("nan")})
-    recording.record_evaluation(run, 0, 1.5, 4, {"success": 0.25})
+    recording.record_eval(run, 0, 1.5, 4, {"success": 0.25})
     recording.record_system(run, {"device": "cpu"})
     row = run.episodes.get(uuid=first.id)
     scan_some(run)
@@ -161,7 +161,7 @@ def test_two_runs_in_one_file_are_refused(file, elsewhere, user):
 def test_steps_and_evaluations_name_their_step_alike(file):
     assert [(line["type"], line["step"]) for line in lines_in(file.read_bytes())[1:3]] == [
         ("step", 1),
-        ("evaluation", 0),
+        ("eval", 0),
     ]
 
 

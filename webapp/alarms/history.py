@@ -25,9 +25,9 @@ def scanned_until(run: Run) -> int:
 
 def signs(run: Run, checked: int, until: int) -> Iterator[tuple[Alarm.Kind, str, rules.Sign | None]]:
     """Each rule's kind, behaviour and result. Steps up to `checked` are known to have raised nothing new."""
-    evaluations = _evaluations(run)
-    steps = _steps(run, checked, evaluations)
-    yield Alarm.Kind.DIVERGENCE, "", rules.divergence(steps, evaluations)
+    evals = _evals(run)
+    steps = _steps(run, checked, evals)
+    yield Alarm.Kind.DIVERGENCE, "", rules.divergence(steps, evals)
     yield Alarm.Kind.TOOL_COLLAPSE, "", rules.tool_collapse(steps)
     yield Alarm.Kind.LOST_SIGNAL, "", rules.lost_signal(steps)
     if until <= checked:
@@ -45,9 +45,9 @@ def _read(run: Run, column: str, checked: int) -> Q:
     return Q(**{f"{column}__gt": checked - LOOK_BACK}) | Q(**{f"{column}__lte": (run.fork_step or 0) + EARLY})
 
 
-def _evaluations(run: Run) -> list[rules.Point]:
+def _evals(run: Run) -> list[rules.Point]:
     """All of them, or the newest with the first and the best."""
-    rows = list(run.evaluations.order_by("step").values_list("step", "metrics__success", "episodes"))
+    rows = list(run.evals.order_by("step").values_list("step", "metrics__success", "episodes"))
     points = [
         rules.Point(step, {"success": value}, n) for step, value, n in rows if isinstance(value, int | float)
     ]
@@ -58,8 +58,8 @@ def _evaluations(run: Run) -> list[rules.Point]:
     return [*kept.values(), *points[-EVALUATIONS:]]
 
 
-def _steps(run: Run, checked: int, evaluations: list[rules.Point]) -> list[rules.Point]:
-    near = {one.step + offset for one in evaluations for offset in range(-rules.WINDOW, rules.WINDOW + 1)}
+def _steps(run: Run, checked: int, evals: list[rules.Point]) -> list[rules.Point]:
+    near = {one.step + offset for one in evals for offset in range(-rules.WINDOW, rules.WINDOW + 1)}
     names = ("reward", "success", "tool_calls", "no_signal")
     rows = run.steps.filter(_read(run, "number", checked) | Q(number__in=near)).order_by("number")
     columns = rows.values_list("number", "reward_version", *(f"metrics__{name}" for name in names))

@@ -50,7 +50,7 @@ class Resume(BaseModel):
     max_failures: float | None = None
 
 
-class EvaluationOut(BaseModel):
+class EvalOut(BaseModel):
     step: int
     episodes: int
     metrics: dict[str, float | None]
@@ -79,7 +79,7 @@ class RunSummary(BaseModel):
 class RunOut(RunSummary):
     error: str
     logged: int | None = Field(description="Episodes that its clients have logged, arrived or not.")
-    evaluations: list[EvaluationOut] = Field(description="On its held-out tasks. Step 0 is before training.")
+    evals: list[EvalOut] = Field(description="On its held-out tasks. Step 0 is before training.")
     checkpoints: list[int]
     parent: UUID | None
     fork_step: int | None
@@ -183,13 +183,13 @@ def _summary(run: Run) -> RunSummary:
 
 
 def describe(run: Run) -> RunOut:
-    evaluations = run.evaluations.order_by("step").values("step", "episodes", "metrics")
+    evals = run.evals.order_by("step").values("step", "episodes", "metrics")
     receipt = receipt_of(run)
     return RunOut(
         **dict(_summary(run)),
         error=run.job.error if run.job else "",
         logged=receipt.logged if receipt else None,
-        evaluations=[EvaluationOut(**evaluation) for evaluation in evaluations],
+        evals=[EvalOut(**one) for one in evals],
         checkpoints=list(run.checkpoints.order_by("step").values_list("step", flat=True)),
         parent=run.parent_id,
         fork_step=run.fork_step,

@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 from rollouts.evaluating import WRITTEN
 from rollouts.evaluating.results import Result, outcome_of, results_of
 from webapp.runs.models import Run
-from webapp.runs.recording import record_evaluation
+from webapp.runs.recording import record_eval
 from webapp.transcripts.actions import supersede_episodes
 from webapp.transcripts.models import Episode
 
@@ -44,7 +44,7 @@ def set_aside_unfinished(run: Run) -> None:
 def record_headline(run: Run) -> None:
     """The first condition is what lists of runs show, and what two runs are compared by."""
     for first in results(run)[:1]:
-        record_evaluation(run, first.condition.number, 0, first.attempts, first.metrics)
+        record_eval(run, first.condition.number, 0, first.attempts, first.metrics)
 
 
 def _counting(run: Run) -> QuerySet[Episode]:

@@ -12,7 +12,7 @@ Kind = Literal[
     "system",
     "log",
     "step",
-    "evaluation",
+    "eval",
     "checkpoint",
     "episodes",
     "superseded",

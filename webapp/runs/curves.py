@@ -45,7 +45,7 @@ def training_curves(run: Run) -> dict[str, Any]:
 def held_out_curves(run: Run, names: Sequence[str]) -> dict[str, Any]:
     """Of these metrics, those that some evaluation has."""
     values = (Cast(KT(f"metrics__{name}"), FloatField()) for name in names)
-    rows = list(run.evaluations.order_by("step").values_list("step", *values))
+    rows = list(run.evals.order_by("step").values_list("step", *values))
     if len(rows) > MAX_POINTS:
         rows = _thinned(rows, math.ceil(2 * len(rows) / MAX_POINTS))
     columns = {name: [row[place] for row in rows] for place, name in enumerate(names, 1)}

@@ -54,13 +54,13 @@ def progress(run: Run) -> Context:
 
 
 def figures(run: Run) -> Context:
-    evaluations = run.evaluations.order_by("step")
-    first, last = evaluations.first(), evaluations.last()
+    evals = run.evals.order_by("step")
+    first, last = evals.first(), evals.last()
     if first is None or last is None:
         return {}
     later = last.metrics if last != first else {}
     held_out = [(name, first.metrics[name], later.get(name)) for name in _HELD_OUT if name in first.metrics]
-    return {"first_evaluation": first, "last_evaluation": last, "held_out": held_out}
+    return {"first_eval": first, "last_eval": last, "held_out": held_out}
 
 
 def newest_groups(run: Run, changes: Changes | None = None, *, hidden: Hidden) -> Context:
@@ -117,7 +117,7 @@ class Part:
     merge: bool = False
 
 
-_CURVES = {"alarm", "step", "evaluation", "checkpoint", "status"}
+_CURVES = {"alarm", "step", "eval", "checkpoint", "status"}
 _SCANS = {"scanned", "superseded"}
 _HEADER = (
     Part("controls", {"status"}, controls),
@@ -141,7 +141,7 @@ def _overview(run: Run, hidden: Hidden) -> Iterator[Part]:
     if run.kind == Run.Kind.EVALUATION:
         yield Part("results", {"progress", "status"}, results)
     else:
-        yield Part("figures", {"evaluation", "step"}, figures)
+        yield Part("figures", {"eval", "step"}, figures)
         yield Part("charts", _CURVES, lambda run: {"charts": run_charts(run, headline_only=True)})
     groups = partial(newest_groups, hidden=hidden)
     yield Part("groups", {"episodes", "annotation", "status", "superseded"}, groups, groups)

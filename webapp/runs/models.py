@@ -70,7 +70,7 @@ class Run(models.Model):
         if self.kind in (self.Kind.TRIAL, self.Kind.EVALUATION):
             return False
         return (
-            self.step > 0 or not self.ended or self.resumable or self.evaluations.filter(step__gt=0).exists()
+            self.step > 0 or not self.ended or self.resumable or self.evals.filter(step__gt=0).exists()
         )
 
     @property
@@ -110,17 +110,17 @@ class StepSpan(models.Model):
         constraints = [models.UniqueConstraint(fields=["run", "size", "last"], name="span_once")]
 
 
-class Evaluation(models.Model):
+class Eval(models.Model):
     """The held-out metrics of the policy after a step; step 0 is before training."""
 
-    run = models.ForeignKey(Run, models.CASCADE, related_name="evaluations", db_index=False)
+    run = models.ForeignKey(Run, models.CASCADE, related_name="evals", db_index=False)
     step = models.IntegerField()
     episodes = models.IntegerField()
     seconds = models.FloatField()
     metrics = models.JSONField()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["run", "step"], name="evaluation_once")]
+        constraints = [models.UniqueConstraint(fields=["run", "step"], name="eval_once")]
 
 
 class Checkpoint(models.Model):

@@ -54,12 +54,12 @@ def step_row(
 
 
 @transaction.atomic
-def record_evaluation(
+def record_eval(
     run: Run, step: int, seconds: float, episodes: int, metrics: Mapping[str, float]
 ) -> None:
     fields = {"seconds": seconds, "episodes": episodes, "metrics": clean_json(dict(metrics))}
-    run.evaluations.get_or_create(step=step, defaults=fields)
-    announce(run.id, "evaluation", step)
+    run.evals.get_or_create(step=step, defaults=fields)
+    announce(run.id, "eval", step)
 
 
 @transaction.atomic
@@ -80,7 +80,7 @@ def rewind(run: Run, kept: int | None) -> None:
     first_repeated = 0 if kept is None else kept + 1
     run.steps.filter(number__gte=first_repeated).delete()
     run.spans.filter(last__gte=first_repeated).delete()
-    run.evaluations.filter(step__gte=first_repeated).delete()
+    run.evals.filter(step__gte=first_repeated).delete()
     run.checkpoints.filter(step__gte=first_repeated).delete()
     supersede(run, first_repeated)
     Run.objects.filter(id=run.id).update(step=(step := kept or run.fork_step or 0))

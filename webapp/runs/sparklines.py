@@ -7,7 +7,7 @@ from uuid import UUID
 
 from django.db.models import Q
 
-from webapp.runs.models import Evaluation, Run, Step
+from webapp.runs.models import Eval, Run, Step
 
 WIDTH, HEIGHT = 96, 20
 _POINTS = 32
@@ -29,7 +29,7 @@ def reward_sparklines(runs: Sequence[Run]) -> dict[UUID, Sparkline]:
 
 
 def success_sparklines(runs: Sequence[Run]) -> dict[UUID, Sparkline]:
-    rows = Evaluation.objects.filter(run__in=runs).order_by("step").values_list("run", "metrics__success")
+    rows = Eval.objects.filter(run__in=runs).order_by("step").values_list("run", "metrics__success")
     return _drawn(rows, limits=(0, 1))
 
 

@@ -109,7 +109,7 @@ class _Attempt:
                 recording.record_step(run, event.step, event.seconds, event.metrics, attempt=job.attempt)
                 jobs.note_progress(job, event.step)
             case events.EvalDone():
-                recording.record_evaluation(run, event.step, event.seconds, event.episodes, event.metrics)
+                recording.record_eval(run, event.step, event.seconds, event.episodes, event.metrics)
             case events.CheckpointSaved():
                 recording.record_checkpoint(run, event.step, _path_of(event))
                 checkpoints.delete_expired(run, self.config.checkpoints)

@@ -38,8 +38,8 @@ def lines_of(run: Run, *, tokens: bool = True) -> Iterator[run_file.Line]:
     yield _run_line(run)
     for step in run.steps.annotate(step=F("number")).order_by("number"):
         yield run_file.StepLine.model_validate(step, from_attributes=True)
-    for evaluation in run.evaluations.order_by("step"):
-        yield run_file.EvaluationLine.model_validate(evaluation, from_attributes=True)
+    for held_out in run.evals.order_by("step"):
+        yield run_file.EvalLine.model_validate(held_out, from_attributes=True)
     count = 0
     for episode in _episodes(run, tokens):
         count += 1

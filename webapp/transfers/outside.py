@@ -12,7 +12,7 @@ from webapp.accounts.models import Project, User
 from webapp.cleaning import clean_json, clean_text
 from webapp.jobs.models import Status
 from webapp.runs.actions import MAX_NAME
-from webapp.runs.models import Evaluation, Run, Step
+from webapp.runs.models import Eval, Run, Step
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Advantage
 from webapp.transfers import known_files
@@ -122,12 +122,12 @@ def _store_batch(run: Run, row: ImportedFile, entries: Sequence[Entry], credit: 
 
 def _record_stages(run: Run, figures: Figures, changed: set[Stage]) -> None:
     """No file says how long a step took, so that is stored as 0."""
-    steps, evaluations = [], {}
+    steps, evals = [], {}
     for split, step in sorted(changed, key=lambda stage: stage[1] is not None):
         sums = figures.stages[split, step]
         fields = {"run": run, "seconds": 0, "metrics": clean_json(sums.means)}
         if split == "train" and step is not None:
             steps.append(Step(number=step, **fields))
         elif split == "eval" and (step is not None or "reward" in sums.totals):
-            evaluations[step or 0] = Evaluation(step=step or 0, episodes=sums.episodes, **fields)
-    finish_import(run, steps, list(evaluations.values()), max(step or 0 for _, step in changed))
+            evals[step or 0] = Eval(step=step or 0, episodes=sums.episodes, **fields)
+    finish_import(run, steps, list(evals.values()), max(step or 0 for _, step in changed))

@@ -19,7 +19,7 @@ from webapp.behaviours.models import Finding
 from webapp.cleaning import clean_json, clean_text
 from webapp.jobs.models import ENDED, Status
 from webapp.runs.configs import as_toml
-from webapp.runs.models import Evaluation, Run, Step
+from webapp.runs.models import Eval, Run, Step
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Episode, Task
 from webapp.transfers.annotations import labels_for, restore_annotations
@@ -49,15 +49,15 @@ def restore(
             return run, 0  # it was exported from here
         labels = labels_for(project, header.labels)
     steps: list[Step] = []
-    evaluations: list[Evaluation] = []
+    evals: list[Eval] = []
     before = run.episodes.count()
-    for batch in batches(_episode_lines(run, file, steps, evaluations), lambda line: line.episode):
+    for batch in batches(_episode_lines(run, file, steps, evals), lambda line: line.episode):
         with progress.writing():
             rows = _store(run, batch, rename)
             restore_annotations(zip(rows, (line.annotations for line in batch), strict=True), labels, rename)
         progress.stored(len(batch))
     with progress.writing():
-        finish_import(run, steps, evaluations, header.step)
+        finish_import(run, steps, evals, header.step)
     return run, run.episodes.count() - before
 
 
@@ -105,7 +105,7 @@ def _derived(project_id: UUID, original: UUID) -> UUID:
 
 
 def _episode_lines(
-    run: Run, file: FileSurvey, steps: list[Step], evaluations: list[Evaluation]
+    run: Run, file: FileSurvey, steps: list[Step], evals: list[Eval]
 ) -> Iterator[run_file.EpisodeLine]:
     """Collects the other lines on the way. The survey has listed the bad ones."""
     for item in items_of(file.reader.source):
@@ -118,8 +118,8 @@ def _episode_lines(
             steps.append(
                 Step(run=run, number=line.step, **clean_json(line.model_dump(exclude={"type", "step"})))
             )
-        elif isinstance(line, run_file.EvaluationLine):
-            evaluations.append(Evaluation(run=run, **clean_json(line.model_dump(exclude={"type"}))))
+        elif isinstance(line, run_file.EvalLine):
+            evals.append(Eval(run=run, **clean_json(line.model_dump(exclude={"type"}))))
 
 
 def _store(run: Run, lines: Sequence[run_file.EpisodeLine], rename: Rename) -> list[Episode]:

@@ -8,7 +8,7 @@ from django.db.models import Max, Q
 from rollouts.batch import LoggedStep
 from rollouts.importing import figures
 from webapp.cleaning import clean_json
-from webapp.runs.models import Evaluation, Run
+from webapp.runs.models import Eval, Run
 from webapp.runs.recording import step_row
 from webapp.transfers.models import Stage
 from webapp.transfers.steps import put_steps
@@ -60,7 +60,7 @@ def _passed(run: Run) -> Q:
 
 
 def _record(run: Run, stages: Sequence[Stage]) -> None:
-    steps, evaluations = [], []
+    steps, evals = [], []
     for stage in sorted(stages, key=lambda stage: stage.step):
         means = figures.Sums(totals=defaultdict(float, stage.totals), counts=Counter(stage.counts)).means
         metrics = means | stage.given
@@ -68,5 +68,5 @@ def _record(run: Run, stages: Sequence[Stage]) -> None:
             steps.append(step_row(run, stage.step, stage.seconds, metrics))
         else:
             fields = {"episodes": stage.episodes, "seconds": stage.seconds, "metrics": metrics}
-            evaluations.append(Evaluation(run=run, step=stage.step, **fields))
-    put_steps(run, steps, evaluations, max((step.number for step in steps), default=0))
+            evals.append(Eval(run=run, step=stage.step, **fields))
+    put_steps(run, steps, evals, max((step.number for step in steps), default=0))

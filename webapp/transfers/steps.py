@@ -7,25 +7,25 @@ from django.db.models import Q
 
 from webapp.live.actions import announce
 from webapp.runs.curves import SPAN_SIZES, close_spans
-from webapp.runs.models import Evaluation, Run, Step
+from webapp.runs.models import Eval, Run, Step
 from webapp.transfers.models import Provenance
 
 
-def put_steps(run: Run, steps: Sequence[Step], evaluations: Sequence[Evaluation], last: int) -> None:
+def put_steps(run: Run, steps: Sequence[Step], evals: Sequence[Eval], last: int) -> None:
     """In place of any of the same numbers: a file may have grown, or a trainer had more to say."""
     before = Run.objects.select_for_update(no_key=True).values_list("step", flat=True).get(id=run.id)
     run.step = max(before, last)
     run.steps.filter(number__in=[step.number for step in steps]).delete()
-    run.evaluations.filter(step__in=[one.step for one in evaluations]).delete()
+    run.evals.filter(step__in=[one.step for one in evals]).delete()
     Step.objects.bulk_create(steps, ignore_conflicts=True, batch_size=1000)
-    Evaluation.objects.bulk_create(evaluations, ignore_conflicts=True, batch_size=1000)
+    Eval.objects.bulk_create(evals, ignore_conflicts=True, batch_size=1000)
     _redo_spans(run, [before, *(step.number for step in steps)])
     Run.objects.filter(id=run.id).update(step=run.step)
     announce(run.id, "step", run.step)
 
 
-def finish_import(run: Run, steps: Sequence[Step], evaluations: Sequence[Evaluation], last: int) -> None:
-    put_steps(run, steps, evaluations, last)
+def finish_import(run: Run, steps: Sequence[Step], evals: Sequence[Eval], last: int) -> None:
+    put_steps(run, steps, evals, last)
     Provenance.objects.filter(run=run).update(complete=True)
     announce(run.id, "status")
 

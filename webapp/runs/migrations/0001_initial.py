@@ -129,7 +129,7 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
-            name="Evaluation",
+            name="Eval",
             fields=[
                 (
                     "id",
@@ -146,7 +146,7 @@ class Migration(migrations.Migration):
                     models.ForeignKey(
                         db_index=False,
                         on_delete=django.db.models.deletion.CASCADE,
-                        related_name="evaluations",
+                        related_name="evals",
                         to="runs.run",
                     ),
                 ),
@@ -244,8 +244,8 @@ class Migration(migrations.Migration):
             constraint=models.UniqueConstraint(fields=("project", "name"), name="experiment_name_in_project"),
         ),
         migrations.AddConstraint(
-            model_name="evaluation",
-            constraint=models.UniqueConstraint(fields=("run", "step"), name="evaluation_once"),
+            model_name="eval",
+            constraint=models.UniqueConstraint(fields=("run", "step"), name="eval_once"),
         ),
         migrations.AddConstraint(
             model_name="checkpoint",

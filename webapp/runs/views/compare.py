@@ -71,7 +71,7 @@ def _findings(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _last_evaluation(run: Run, user: User) -> tuple[int | None, Results]:
-    step = run.evaluations.order_by("step").values_list("step", flat=True).last()
+    step = run.evals.order_by("step").values_list("step", flat=True).last()
     episodes = unhidden(run.episodes.all(), user).filter(
         split=Split.EVAL, step=step, superseded=False, score_totals__has_key="success"
     )
