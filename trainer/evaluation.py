@@ -1,6 +1,7 @@
 """Evaluates a checkpoint, a model or an endpoint. torch is imported only if a model has to be loaded."""
 
 import contextlib
+import gc
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -92,6 +93,7 @@ class Evaluator:
             for group in self._play(arena, tasks):
                 self._emit(events.GroupsScored(groups=[group]))
             left -= len(tasks)
+            del arena  # it holds the model, which must be gone before the next is loaded
 
     @cached_property
     def _policies(self) -> dict[str, Path | None]:
@@ -192,6 +194,7 @@ class Evaluator:
         """One model is in memory at a time."""
         if self._loaded is None or self._loaded[0] != policy:
             self._loaded = None
+            gc.collect()  # a model's layers are in cycles
             self._loaded = policy, self._load(policy)
         return self._loaded[1]
 

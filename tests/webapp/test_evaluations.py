@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import weakref
 
 import pytest
 
@@ -11,6 +12,9 @@ from tests.support.records import TINY, as_flags, tiny_config
 from tests.support.rows import make_run, run_folder
 from tests.support.stack import turnlens
 from tests.support.web import as_shown, register, work
+from trainer import local_actor
+from trainer.evaluation import evaluate
+from trainer.evaluation_config import EvaluationConfig
 from trainer.events import Assignment
 from trainer.loop import train
 from webapp.runs.models import Run
@@ -26,7 +30,9 @@ def results(api, run):
     return api.get(f"/api/v1/runs/{run.id}/results").json()["items"]
 
 
-def test_a_checkpoint_is_evaluated_beside_its_base_from_the_form(project, page, api, tiny_model, tmp_path):
+def test_a_checkpoint_is_evaluated_beside_its_base_from_the_form(
+    project, page, api, tiny_model, tmp_path, monkeypatch
+):
     overrides = {"steps": 2, "optimizer.learning_rate": 0.01}
     parent = make_run(project, overrides=overrides)
     train(
@@ -54,6 +60,23 @@ def test_a_checkpoint_is_evaluated_beside_its_base_from_the_form(project, page, 
     text = page.get(run.get_absolute_url()).text
     assert re.findall(r"<figcaption>([^:]+)", text) == ["pass@k", "pass^k", "By turn limit", "By strategy"]
     assert "Evaluates step 2 of" in text
+    check_one_model_is_in_memory_at_a_time(tmp_path / "step-000002", tiny_model, monkeypatch)
+
+
+def check_one_model_is_in_memory_at_a_time(checkpoint, tiny_model, monkeypatch):
+    weights, held, load = [], [], local_actor.load_policy
+
+    def watched(*arguments):
+        held.append(sum(one() is not None for one in weights))
+        policy = load(*arguments)
+        weights.extend(map(weakref.ref, policy.model.parameters()))
+        return policy
+
+    monkeypatch.setattr(local_actor, "load_policy", watched)
+    config = EvaluationConfig.of(tiny_config().stored() | {"evaluation": {"tasks": 1, "samples": 1}})
+    assignment = Assignment(config=config, output=checkpoint, model_folder=tiny_model, resume_from=checkpoint)
+    evaluate(assignment, lambda event: None)
+    assert held == [0, 0]
 
 
 def test_an_endpoint_pauses_at_its_cap_and_goes_on_without_playing_a_task_twice(project, api, user):
