@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.db import OperationalError, connection
@@ -21,7 +22,7 @@ from webapp import configuration
 from webapp.admission import in_turn
 from webapp.celery import app
 from webapp.jobs.models import Job, Worker
-from webapp.operations import scheduler, site
+from webapp.operations import doctor, scheduler, site
 from webapp.proxy import at_public_url
 from webapp.transcripts.ingest import ingest
 
@@ -165,6 +166,12 @@ def test_the_doctor_goes_on_without_a_database_and_says_what_to_do(tmp_path):
         **dict.fromkeys(("storage", "broker", "workers"), "skipped"),
     }
     assert all(one["mend"] for one in results.values() if one["status"] in ("failed", "warning"))
+
+
+def test_the_doctor_measures_the_disk_of_a_data_folder_that_is_yet_to_be_made(tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNLENS_HOME", str(tmp_path / "not/yet"))
+    monkeypatch.setattr(doctor.shutil, "disk_usage", lambda path: SimpleNamespace(free=50e9))
+    assert doctor._disk() == doctor.Result("ok", f"50.0 GB free in {tmp_path}")
 
 
 def test_requests_go_in_a_few_at_a_time_and_waiting_ones_block_nobody():

@@ -1,12 +1,12 @@
 """Checks what this machine needs, and says how to mend what is wrong."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 from uuid import uuid4
 
@@ -160,10 +160,12 @@ def _sandbox() -> Result:
 
 
 def _disk() -> Result:
-    places = [home(), home() / "postgres", Path(os.environ.get("TURNLENS_STORAGE", "").strip() or home())]
-    free, place = min(
-        ((shutil.disk_usage(one).free, one) for one in places if one.exists()), default=(0, home())
-    )
+    places = [home(), home() / "postgres"]
+    with contextlib.suppress(Refusal):  # the check of the settings has reported it
+        places.append(storage().folder or home())
+    # A folder that is yet to be made will be on its parent's disk.
+    existing = (next(filter(os.path.exists, (one, *one.parents))) for one in places)
+    free, place = min((shutil.disk_usage(one).free, one) for one in existing)
     found = f"{free / 1e9:,.1f} GB free in {place}"
     if free >= _LOW_DISK:
         return Result("ok", found)
