@@ -75,5 +75,7 @@ def dollars(amount: float) -> str:
 @register.filter
 def percent(share: float) -> str:
     """A rare thing must not read as 0%, nor a near certain one as 100%."""
-    places = 2 if 0 < min(share, 1 - share) < 0.001 else 1
-    return f"{share:.{places}%}"
+    margin = round(min(share, 1 - share), 9)  # without a sum's float residue
+    if 0 < margin < 0.0001:
+        return "<0.01%" if share < 0.5 else ">99.99%"
+    return f"{share:.{2 if 0 < margin < 0.001 else 1}%}"
