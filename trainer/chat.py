@@ -17,6 +17,7 @@ from rollouts.dialects.native import NATIVE_DIALECTS
 from rollouts.dialects.tags import TagDialect
 from rollouts.episode import Message, ToolCall, ToolDefinition
 from rollouts.errors import FieldRefusal
+from trainer.tree import shared_prefix
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
@@ -180,6 +181,5 @@ class Chat:
 
 def _after(header: str, text: str) -> str:
     """A rendered turn, without what the prompt for it already holds."""
-    shared = next((i for i, (a, b) in enumerate(zip(header, text, strict=False)) if a != b), len(header))
     # A header that ends in `<think>` shares the first letters of `<tool_call>`.
-    return text[len(re.sub(r"<\w*\Z", "", text[:shared])) :]
+    return text[len(re.sub(r"<\w*\Z", "", text[: shared_prefix(header, text)])) :]

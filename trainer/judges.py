@@ -38,14 +38,13 @@ class Judges:
         ]
         rulings = self._panel.rule(dockets, self._report) if self._panel else []
         episodes = {episode.id: episode for group in groups for episode in group.episodes}
-        for key, scores in self._ranks.gather([(one.episode, [one.score, *one.metrics]) for one in rulings])[
-            0
-        ]:
+        given = [(one.episode, [one.score, *one.metrics]) for one in rulings]
+        for key, scores in self._ranks.from_main(given):
             episodes[key].scores += scores
 
     def trouble(self) -> str:
         """Why the run should pause, or nothing."""
-        return self._ranks.gather(self._panel.trouble() if self._panel else "")[0] if self._any else ""
+        return self._ranks.from_main(self._panel.trouble() if self._panel else "") if self._any else ""
 
     def close(self) -> None:
         if self._panel:

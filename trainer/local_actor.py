@@ -10,7 +10,6 @@ from rollouts.evaluating import Play
 from trainer.chat import Chat
 from trainer.evaluation_config import EvaluationConfig
 from trainer.layouts.choice import choose_layout
-from trainer.layouts.flat import FlatLayout
 from trainer.player import Player, TokenLimits
 from trainer.policy import choose_device, load_policy
 from trainer.ranks import Ranks
@@ -27,15 +26,12 @@ class LocalActor:
         self._config, device = config, choose_device(config.model)
         policy = load_policy(config, folder, device, checkpoint)
         self._context = policy.context(config.sampling.max_context)
-        tree = config.model.token_tree
-        layout = (
-            choose_layout(policy.model, self._context, policy.dtype)[0] if tree else FlatLayout(policy.model)
-        )
+        layout, _ = choose_layout(policy.model, self._context, policy.dtype, tree=config.model.token_tree)
         self._chat = Chat(policy.tokenizer, policy.eos_ids, config.environment.final_tags)
         self._sampler = LocalSampler(
             policy.model, layout, config.sampling.parallel_episodes, Ranks(0, 1), feed
         )
-        self.system = {"device": str(device), "dtype": str(policy.dtype).removeprefix("torch.")}
+        self.system = {"device": str(device), "dtype": policy.dtype_name}
 
     @property
     def dialect(self) -> Dialect:

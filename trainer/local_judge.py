@@ -16,6 +16,7 @@ from trainer.hub import download_model, identity_of
 from trainer.onednn import use_onednn
 from trainer.policy import choose_device, choose_dtype
 from trainer.settings import ModelSettings
+from trainer.tree import shared_prefix
 
 _LIST_START = "1."
 
@@ -92,8 +93,7 @@ class LocalJudge:
     def _next_token(self, ids: list[int]) -> torch.Tensor:
         """The last prompt's keys and values are kept: the next often differs only at its end."""
         (earlier, cache), self._seen = self._seen, ([], None)
-        pairs = zip(earlier, ids[:-1], strict=False)
-        shared = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(earlier), len(ids) - 1))
+        shared = shared_prefix(earlier, ids[:-1])
         if shared and shared < len(earlier):
             cache.crop(shared - len(earlier))
         inputs = torch.tensor([ids[shared:]], device=self._model.device)

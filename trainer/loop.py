@@ -77,7 +77,7 @@ class Training:
         positions = saved.positions if saved else {}
         self.curriculum = Curriculum(rig.sources, self.config.curriculum, self.config.seed, positions)
         # A control reaches each rank at another moment, so all go by what one of them has heard.
-        self.steering = Steering(rig.assignment, rig.sources, lambda: rig.ranks.gather(inbox())[0], rig.emit)
+        self.steering = Steering(rig.assignment, rig.sources, lambda: rig.ranks.from_main(inbox()), rig.emit)
         self.steering.catch_up(self.version)
         self.learner = Learner(self.config, rig.dealer, rig.state.optimizer, rig.state.reference)
         self.collector = rig.open_collector(self.version, resources)
@@ -93,9 +93,8 @@ class Training:
         self.curriculum.blocked = set(self.steering.config.curriculum.blocked)
         self._seed_generators(f"step {step}")
 
-        for later in range(
-            step + len(self.ahead), min(step + self.collector.sampler.staleness, config.steps) + 1
-        ):
+        furthest = min(step + self.collector.sampler.staleness, config.steps)
+        for later in range(step + len(self.ahead), furthest + 1):
             self.ahead.append(self._start(later, config.sampling.tasks_per_step))
         groups, entropies = self._finish(self.ahead.popleft())
         for attempt in range(1, self.learner.loss.resample_rounds + 1):

@@ -50,6 +50,10 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def from_main(self, value: T) -> T:
+        """The main rank's value. Every rank calls this."""
+        return self.gather(value)[0]
+
     def meet(self) -> None:
         self.gather(None)
 

@@ -14,7 +14,6 @@ from trainer.events import Assignment, Emit, Event, Log, Progress, Server
 from trainer.hub import download_model
 from trainer.judges import Judges
 from trainer.layouts.choice import choose_layout
-from trainer.layouts.flat import FlatLayout
 from trainer.manifest import read_manifest
 from trainer.micro_batches import Dealer
 from trainer.optimizer import Optimizer
@@ -62,12 +61,8 @@ class Rig:
         environment, reference = self.sources[0].environment, self.state.reference
         if checkpoint := self.assignment.resume_from:
             self.state.restore(checkpoint)
-        shown = (
-            []
-            if checkpoint
-            else build_demonstrations(self.config.warm_up.demonstrations, environment, self._read)
-        )
-        if shown:
+        dataset = "" if checkpoint else self.config.warm_up.demonstrations
+        if shown := build_demonstrations(dataset, environment, self._read):
             tokens = [tokenise(one, environment, self.chat) for one in shown]
             warm_up(self.config, tokens, self.context, self.dealer, self._new_optimizer(), self.emit)
         needs_copy = shown if self.policy.has_adapter else self.config.loss.kl_beta
@@ -91,7 +86,7 @@ class Rig:
         )
         return {
             "device": str(self._device),
-            "dtype": self._dtype_name,
+            "dtype": self.policy.dtype_name,
             "layout": self.layout.name,
             "dialect": self.chat.dialect.name,
             "sampler": "vllm" if self.config.vllm.server else "built-in",
@@ -100,10 +95,6 @@ class Rig:
             "turnlens": turnlens.__version__,
             **{name: version(name) for name in ("torch", "transformers", "peft")},
         }
-
-    @property
-    def _dtype_name(self) -> str:
-        return str(self.policy.dtype).removeprefix("torch.")
 
     def _load_model(self) -> None:
         assignment, config = self.assignment, self.config
@@ -117,10 +108,8 @@ class Rig:
             # A hub name loads on any machine; the cache folder that it was read from does not.
             adapter.base_model_name_or_path = str(assignment.model_folder or config.model.name)
         model, self.context = self.policy.model, self.policy.context(config.sampling.max_context)
-        self.layout, objection = (
-            choose_layout(model, self.context, self.policy.dtype)
-            if config.model.token_tree
-            else (FlatLayout(model), "")
+        self.layout, objection = choose_layout(
+            model, self.context, self.policy.dtype, tree=config.model.token_tree
         )
         if objection:
             self.emit(Log(text=f"Shared prefixes are not computed once for this model, because {objection}."))
@@ -151,5 +140,5 @@ class Rig:
             return self.assignment.server
         self.emit(Progress(activity="Starting vLLM", done=0, total=self.config.steps))
         gpus = min(self.ranks.size, torch.cuda.device_count()) if self._device.type == "cuda" else 0
-        server = own_server(self.config, self._model_folder, self._dtype_name, self.context, gpus)
+        server = own_server(self.config, self._model_folder, self.policy.dtype_name, self.context, gpus)
         return resources.enter_context(server)

@@ -65,7 +65,7 @@ def cut_into_trees(sequences: Sequence[Sequence[int]], budget: int) -> list[list
     previous: Sequence[int] = ()
     for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
         sequence = sequences[index]
-        new = len(sequence) - _shared_prefix(previous, sequence)
+        new = len(sequence) - shared_prefix(previous, sequence)
         if not batches or (new and size + new > budget):
             batches.append([])
             size, new = 0, len(sequence)
@@ -74,6 +74,7 @@ def cut_into_trees(sequences: Sequence[Sequence[int]], budget: int) -> list[list
     return batches
 
 
-def _shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """Its length."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

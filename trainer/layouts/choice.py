@@ -12,11 +12,14 @@ from trainer.layouts.tree import TreeLayout
 _PROBES = ([5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 7, 20, 21, 22], [30, 31, 32, 33, 34])
 
 
-def choose_layout(model: Any, max_context: int, dtype: torch.dtype) -> tuple[Layout, str]:
-    """The layout, and why it is not the tree if it is not."""
-    objection = _config_objection(model.config.get_text_config(), max_context) or _probe_objection(
-        model, dtype
-    )
+def choose_layout(
+    model: Any, max_context: int, dtype: torch.dtype, *, tree: bool = True
+) -> tuple[Layout, str]:
+    """The layout, and why it is not the tree if that was wanted."""
+    if not tree:
+        return FlatLayout(model), ""
+    config = model.config.get_text_config()
+    objection = _config_objection(config, max_context) or _probe_objection(model, dtype)
     return (FlatLayout(model) if objection else TreeLayout(model)), objection
 
 

@@ -36,7 +36,7 @@ def check_replicas(
     for cause in failures:
         emit(Log(text=f"A replica is left out until the run next resumes, because {cause}."))
     sampler.replicas = [replica for replica in sampler.replicas if replica.url in samples]
-    for url, tokens in ranks.gather(samples)[0].items():
+    for url, tokens in ranks.from_main(samples).items():
         own = layout.logprobs([tokens], _TEMPERATURE)[0]
         if (gap := (own - own.new_tensor(tokens.logprobs)).abs().mean().item()) > _TOLERANCE:
             problem = (
