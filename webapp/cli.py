@@ -36,16 +36,7 @@ def build_parser() -> Parser:
     token = command("token", "local:token", "print a new API token of the local admin")
     token.add_argument("--name", default="turnlens token", help="what the account page lists it as")
 
-    train = _taking_a_config(command("train", "train:train", "train in the foreground, with no database"))
-    train.add_argument("--output", type=Path, help="a new folder for checkpoints and episodes")
-    train.add_argument("--json", action="store_true", help="write events to stdout as JSON Lines")
-
-    trial = _taking_a_config(
-        command("try", "trial:try_out", "play and score a few episodes, and train nothing")
-    )
-    trial.add_argument("--tasks", type=int, default=2, metavar="N", help="default: 2")
-    trial.add_argument("--episodes", type=int, default=2, metavar="N", help="for each task (default: 2)")
-    trial.add_argument("--json", action="store_true", help="write a line for each task's group")
+    _add_training(commands)
 
     listing = command("list", "listing:list_registered", "list presets, models and plug-ins of every kind")
     listing.add_argument("--json", action="store_true", help="write JSON Lines")
@@ -72,19 +63,33 @@ def _command(under: Any, name: str, handler: str, summary: str) -> argparse.Argu
     return parser
 
 
+def _add_training(commands: Any) -> None:
+    command = partial(_command, commands)
+    train = _taking_a_config(command("train", "train:train", "train in the foreground, with no database"))
+    train.add_argument("--output", type=Path, help="a new folder for checkpoints and episodes")
+    train.add_argument("--json", action="store_true", help="write events to stdout as JSON Lines")
+
+    trial = _taking_a_config(
+        command("try", "trial:try_out", "play and score a few episodes, and train nothing")
+    )
+    trial.add_argument("--tasks", type=int, default=2, metavar="N", help="default: 2")
+    trial.add_argument("--episodes", type=int, default=2, metavar="N", help="for each task (default: 2)")
+    trial.add_argument("--json", action="store_true", help="write a line for each task's group")
+
+
 def _add_eval(commands: Any) -> None:
     summary = "evaluate a checkpoint, model or endpoint, with no database"
     parser = _command(commands, "eval", "evaluate:evaluate", summary)
     parser.add_argument("source", metavar="PRESET|FILE.toml|CHECKPOINT")
     parser.add_argument("--checkpoint", type=Path, help="to evaluate on that preset's or file's environment")
-    parser.add_argument("--set", action="append", default=[], metavar="a.b=v", help="change a setting")
+    _add_set(parser)
     parser.add_argument("--output", type=Path, help="a new folder for the episodes")
     parser.add_argument("--json", action="store_true", help="write a line for each condition")
 
     summary = "serve an environment of the verifiers library, to evaluate on"
     serve = _command(commands, "serve-verifiers", "verifiers:serve", summary)
     serve.add_argument("source", metavar="TASKSET|FILE.toml", help="an installed one, or a file for vf-eval")
-    serve.add_argument("--set", action="append", default=[], metavar="env.a=v", help="change a setting")
+    _add_set(serve, "env.a=v")
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=_port, default=8100, help="0 takes any free one (default: 8100)")
     serve.add_argument("--key-from", metavar="VARIABLE", help="the environment variable that holds a key")
@@ -114,7 +119,7 @@ def _add_check_rewards(commands: Any) -> None:
     check = _command(commands, "check-rewards", "suite:check_rewards", summary)
     check.add_argument("suite", type=Path, metavar="SUITE", help="from a run's Replay tab")
     check.add_argument("source", nargs="?", metavar="PRESET|FILE.toml", help="default: the stored scores")
-    check.add_argument("--set", action="append", default=[], metavar="a.b=v", help="change a setting")
+    _add_set(check)
     check.add_argument("--weight", action="append", default=[], metavar="NAME=W", help="of a stored score")
     check.add_argument("--strict", action="store_true", help="a tie with an honest episode fails too")
     check.add_argument("--json", action="store_true", help="write a line for each hack")
@@ -205,9 +210,13 @@ def _server_kind(commands: Any, name: str, kind: str, what: str) -> argparse.Arg
 
 def _taking_a_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("source", metavar="PRESET|FILE.toml")
-    parser.add_argument("--set", action="append", default=[], metavar="a.b=v", help="change a setting")
+    _add_set(parser)
     parser.add_argument("--resume", type=Path, metavar="CHECKPOINT", help="begin from this folder")
     return parser
+
+
+def _add_set(parser: argparse.ArgumentParser, example: str = "a.b=v") -> None:
+    parser.add_argument("--set", action="append", default=[], metavar=example, help="change a setting")
 
 
 def _port(text: str) -> int:

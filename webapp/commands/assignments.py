@@ -105,6 +105,11 @@ def secret(variable: str) -> str:
     return value
 
 
+def key_of(arguments: Namespace) -> str:
+    with blame("--key-from"):
+        return secret(arguments.key_from) if arguments.key_from else ""
+
+
 def _services(config: RunConfig, given: dict[str, Any], folder: Path) -> Services:
     services = Services()
     for section, (kind, settings) in _SECTIONS.items():

@@ -8,18 +8,18 @@ from typing import Any
 from rollouts.endpoints import Endpoint
 from rollouts.errors import Refusal, blame
 from trainer.events import Server
-from webapp.commands.assignments import secret
+from webapp.commands.assignments import key_of, secret
 from webapp.stack.database import open_database
 
 
 def add_vllm(arguments: Namespace) -> None:
-    _add(arguments, Server.at(arguments.urls, _key(arguments)).model_dump())
+    _add(arguments, Server.at(arguments.urls, key_of(arguments)).model_dump())
 
 
 def add_endpoint(arguments: Namespace) -> None:
     flags = Endpoint.model_fields.keys() - {"key"}
     given = {name: value for name in flags if (value := getattr(arguments, name)) is not None}
-    _add(arguments, given | {"key": _key(arguments)})
+    _add(arguments, given | {"key": key_of(arguments)})
 
 
 def add_mcp(arguments: Namespace) -> None:
@@ -27,11 +27,11 @@ def add_mcp(arguments: Namespace) -> None:
         variables = {name: secret(name) for name in arguments.variable}
     first, *rest = arguments.where
     where = {"url": first} if "://" in first and not rest else {"command": [_program(first), *rest]}
-    _add(arguments, where | {"key": _key(arguments), "variables": variables})
+    _add(arguments, where | {"key": key_of(arguments), "variables": variables})
 
 
 def add_environment(arguments: Namespace) -> None:
-    _add(arguments, {"url": arguments.url, "key": _key(arguments)})
+    _add(arguments, {"url": arguments.url, "key": key_of(arguments)})
 
 
 def check(arguments: Namespace) -> None:
@@ -63,11 +63,6 @@ def _program(name: str) -> str:
     if found := shutil.which(name):
         return str(Path(found).absolute())
     raise Refusal(f"there is no program {name!r}")
-
-
-def _key(arguments: Namespace) -> str:
-    with blame("--key-from"):
-        return secret(arguments.key_from) if arguments.key_from else ""
 
 
 def _add(arguments: Namespace, values: dict[str, Any]) -> None:

@@ -9,8 +9,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from rollouts.errors import Refusal, blame
-from webapp.commands.assignments import read_toml, secret, with_settings
+from rollouts.errors import Refusal
+from webapp.commands.assignments import key_of, read_toml, with_settings
 from webapp.stack import say
 
 
@@ -20,8 +20,7 @@ def serve(arguments: Namespace) -> None:
     from rollouts.verifiers_server.app import Server
     from rollouts.verifiers_server.loading import load_environment, load_tasks
 
-    with blame("--key-from"):
-        key = secret(arguments.key_from) if arguments.key_from else ""
+    key = key_of(arguments)
     if not key and arguments.host not in ("127.0.0.1", "localhost"):
         raise Refusal("other machines could reach that address, so name a key with --key-from")
     # Where verifiers finds no uv on the PATH, it downloads one.

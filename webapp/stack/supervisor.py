@@ -17,7 +17,7 @@ from django.db import connections
 from rollouts.errors import Refusal
 from rollouts.home import home
 from trainer.process import missing_training_libraries
-from webapp.configuration import SCHEDULER
+from webapp.configuration import QUEUES, SCHEDULER
 from webapp.gpus import local_gpus
 from webapp.stack import say, services
 from webapp.stack.child import Child
@@ -32,7 +32,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def run_stack(port: int) -> None:
     folder = make_home()
-    queues = ["cpu", "files", "judge", *([] if missing_training_libraries() else ["gpu"])]
+    queues = [queue for queue in QUEUES if queue != "gpu" or not missing_training_libraries()]
     os.environ["TURNLENS_QUEUES"] = ",".join([*queues, SCHEDULER])
     # A line for each request would only fill the logs, which rotate when their process starts.
     os.environ.setdefault("TURNLENS_LOG_LEVEL", "warning")
