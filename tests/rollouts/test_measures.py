@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.coverage import Design, Tally, Team, simulate_design, simulate_team
+from benchmarks.coverage.common import Tally
+from benchmarks.coverage.designs import Design, simulate_design
+from benchmarks.coverage.teams import Team, simulate_team
 from rollouts.measures import Case, Estimate, Stratum, TooFew
 from rollouts.measures.beta import beta_quantile
 from rollouts.measures.performance import performance
