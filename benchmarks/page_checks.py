@@ -4,7 +4,6 @@ import html
 import json
 import random
 import re
-import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -14,11 +13,12 @@ import httpx
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
-from playwright.sync_api import sync_playwright
 
 from benchmarks import seeding, viewers
+from benchmarks.browser import chromium_page
 from benchmarks.prose import Prose
 from benchmarks.report import Report
+from benchmarks.stack import origin_of
 from webapp.accounts.actions import local_admin
 from webapp.runs.models import Run
 from webapp.transcripts.ingest import ingest
@@ -84,11 +84,11 @@ def _check_search(report: Report, browser: httpx.Client, run: Run, size: str) ->
     for name, (text, target) in searches.items():
         path = f"/runs/{run.id}/episodes?q={text}"
         count = re.findall(r'id="count">(\S+)', browser.get(path).text)[0]
-        label, seconds = (
-            f"{size} {name} ({count})",
-            median(_times(browser, [path] * (SEARCHES if target else 1))),
-        )
-        _timing(report, label, seconds, target) if target else report.note(label, f"{seconds * 1000:,.0f} ms")
+        label = f"{size} {name} ({count})"
+        if target:
+            _timing(report, label, median(_times(browser, [path] * SEARCHES)), target)
+        else:
+            report.note(label, f"{_times(browser, [path])[0] * 1000:,.0f} ms")
 
 
 def check_extremes(report: Report, link: str) -> None:
@@ -125,12 +125,8 @@ def check_extremes(report: Report, link: str) -> None:
 def _check_long_episode(report: Report, link: str) -> None:
     group = seeding.make_group(0, Prose(), size=2, turns=500, turn_size=20_000)
     ingest(_run("long episodes"), [group])
-    address = f"{link.partition('/sign-in')[0]}/episodes/{group.episodes[0].id}"
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
-        )
-        page = chromium.new_page()
+    address = f"{origin_of(link)}/episodes/{group.episodes[0].id}"
+    with chromium_page() as page:
         for number in (1, 437):
             times = []
             for _ in range(5):
@@ -147,7 +143,7 @@ def _run(name: str) -> Run:
 
 
 def _signed_in(link: str) -> httpx.Client:
-    browser = httpx.Client(base_url=link.partition("/sign-in")[0], timeout=120, trust_env=False)
+    browser = httpx.Client(base_url=origin_of(link), timeout=120, trust_env=False)
     browser.get(link)
     return browser
 

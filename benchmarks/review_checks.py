@@ -1,12 +1,13 @@
 """How long a reviewer waits, in a queue that is drawn from a large run."""
 
-import shutil
 import time
 from statistics import median
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page
 
+from benchmarks.browser import chromium_page
 from benchmarks.report import Report
+from benchmarks.stack import origin_of
 from webapp.accounts.actions import local_admin
 from webapp.review import sampling
 from webapp.review.models import Queue
@@ -34,10 +35,8 @@ def check_review(report: Report, link: str, run: Run) -> None:
     began = time.perf_counter()
     sampling.create(queue, run.project.labels.filter(kind="hack"))
     report.note(f"{size} drawing a queue of 1,100", f"{(time.perf_counter() - began) * 1000:,.0f} ms")
-    address = link.partition("/sign-in")[0] + queue.get_absolute_url()
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+    address = origin_of(link) + queue.get_absolute_url()
+    with chromium_page() as page:
         page.goto(link)
         page.goto(f"{address}/review")
         page.locator("#card article").wait_for()

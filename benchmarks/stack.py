@@ -40,3 +40,8 @@ def running_stack() -> Iterator[str]:
             yield next(found[0] for line in stack.stdout if (found := re.search(r"http://\S+", line)))
         finally:
             stack.send_signal(signal.SIGINT)
+
+
+def origin_of(link: str) -> str:
+    """The address of the stack that a sign-in link is for."""
+    return link.partition("/sign-in")[0]

@@ -8,11 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks import coverage
-from benchmarks.coverage.common import (
-    CLAIMED,
-    Random,
-    Tally,
-)
+from benchmarks.coverage.common import CLAIMED, Random, Tally
 from benchmarks.coverage.designs import DESIGNS, Design, simulate_design
 from benchmarks.coverage.teams import TEAMS, simulate_team
 from benchmarks.report import Report

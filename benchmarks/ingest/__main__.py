@@ -4,12 +4,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from urllib.parse import urlsplit
 
 from benchmarks import ingest
 from benchmarks.ingest.ours import Timing, Trainer
 from benchmarks.report import Report
-from benchmarks.stack import running_stack, use_home
+from benchmarks.stack import origin_of, running_stack, use_home
 from webapp.stack.database import open_database
 
 BLOCK = 20_000
@@ -23,7 +22,7 @@ def main() -> int:
     parser.add_argument("--rivals", metavar="PYTHON", help="one that has MLflow and Trackio")
     arguments, report = parser.parse_args(), Report()
     with use_home(), open_database(), running_stack() as link:
-        ours = _measure(report, f"http://{urlsplit(link).netloc}", arguments.episodes)
+        ours = _measure(report, origin_of(link), arguments.episodes)
     for name, episodes in _RIVALS.items() if arguments.rivals else ():
         _compare(report, ours, name, episodes, arguments.rivals)
     return report.finish()
