@@ -1,8 +1,10 @@
 """What the clients of model endpoints and of environments' servers share."""
 
 import ipaddress
+import math
 import os
 import ssl
+import time
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -28,11 +30,15 @@ def client_for(
 
 
 def fetch(client: httpx.Client, method: str, url: str, **body: Any) -> httpx.Response:
-    """As `client.request`, but a server that sends without end cannot fill the memory."""
+    """As `client.request`, but a server that sends without end can neither fill the memory nor hold a run."""
     content = bytearray()
     with client.stream(method, url, **body) as answer:
+        # httpx times each read by itself, and some gateways send a space now and then while they wait.
+        deadline = time.monotonic() + (client.timeout.read or math.inf)
         for chunk in answer.iter_bytes():
             content += chunk
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout("the answer did not end in time")
             if len(content) > MOST_BYTES:
                 raise TooLarge(f"answered with more than {MOST_BYTES:,} bytes")
     answer.headers.pop("Content-Encoding", None)

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
+from importlib import metadata
 from typing import Any
 
 from rollouts.episode import ToolDefinition
@@ -14,6 +16,8 @@ from rollouts.tools import ToolError, ToolUnavailable
 
 _START_SECONDS = 60
 _MOST_PAGES = 100
+_OLDEST_LIBRARY = (2, 4)
+"""The package allows older ones only so that it can be installed beside verifiers, which pins 2.0."""
 
 
 class McpClient:
@@ -78,6 +82,7 @@ class McpClient:
 
         with self._lock:
             if self._connection is None:
+                _check_library()
                 try:
                     with contextlib.ExitStack() as stack:
                         portal = stack.enter_context(start_blocking_portal())
@@ -134,6 +139,12 @@ class McpClient:
         for secret in (self._server.key, *self._server.variables.values()):
             text = text.replace(secret, "[secret]") if len(secret) >= 8 else text
         return text
+
+
+def _check_library() -> None:
+    installed = metadata.version("mcp")
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _OLDEST_LIBRARY:
+        raise ToolUnavailable(f"MCP servers need the library mcp 2.4 or later, and {installed} is installed")
 
 
 def _as_text(block: Any) -> str:

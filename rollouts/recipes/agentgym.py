@@ -90,7 +90,7 @@ class AgentGym(Environment):
 
 
 class ServerScoreReward(Reward):
-    """Pays the last score that an AgentGym server gave, as a share of the full one."""
+    """Pays the environment server's score: AgentGym's as a share of the full one, or verifiers' total."""
 
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         yield Grade(_score(episode), "the server's score after the last action")

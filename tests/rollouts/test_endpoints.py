@@ -128,6 +128,12 @@ def test_a_server_that_does_not_answer_in_time_is_given_up_on(provider, connect)
     over.set()
 
 
+def test_so_is_one_that_sends_a_little_at_a_time(provider, connect):
+    provider.script(Raw(b" " * 1000, byte_seconds=0.005))
+    with pytest.raises(Unanswered, match=r"did not answer \(ReadTimeout\), on try 1"):
+        connect(timeout_seconds=0.3, retries=0).ask(PROMPT)
+
+
 @both
 def test_retry_after_is_obeyed(provider, connect, api):
     provider.script(Error(429, retry_after=0.2))

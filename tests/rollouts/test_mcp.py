@@ -126,3 +126,9 @@ def test_a_launch_is_checked_without_the_server_which_only_playing_needs():
     assert len(environment.tasks("train")) == 1
     with pytest.raises(FieldRefusal, match="no MCP server is registered as 'notes'"):
         open_all(environment)
+
+
+def test_a_library_as_old_as_the_one_that_verifiers_pins_is_named(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "2.0.0")
+    with pytest.raises(FieldRefusal, match=r"need the library mcp 2\.4 or later, and 2\.0\.0 is installed"):
+        opened(STDIO, ["add"])

@@ -62,6 +62,8 @@ class Raw:
     body: bytes | None = None
     status: int = 200
     headers: dict = field(default_factory=dict)
+    byte_seconds: float = 0
+    """A wait before each byte."""
 
 
 def verdict(yes, reasoning="Because.", **more):
@@ -276,7 +278,9 @@ class _Handler(BaseHTTPRequestHandler):
             for name, value in (own | answer.headers).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(answer.body)
+            for part in [bytes([one]) for one in answer.body] if answer.byte_seconds else [answer.body]:
+                time.sleep(answer.byte_seconds)
+                self.wfile.write(part)
 
     def log_message(self, *_):
         pass

@@ -47,9 +47,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
 
     def __exit__(self, *_: object) -> None:
         for first in results_of(one for one in self.outcomes if one.condition.number == 1):
-            self._write(
-                run_file.EvalLine(step=1, episodes=first.attempts, seconds=0, metrics=first.metrics)
-            )
+            self._write(run_file.EvalLine(step=1, episodes=first.attempts, seconds=0, metrics=first.metrics))
         self._write(run_file.EndLine(episodes=self._count))
         self._body.close()
         fixed = {"format": run_file.NAME, "version": run_file.VERSION, "kind": "evaluation"}

@@ -69,9 +69,7 @@ class Run(models.Model):
         """Or may yet have. Many imports are episodes alone, with no steps."""
         if self.kind in (self.Kind.TRIAL, self.Kind.EVALUATION):
             return False
-        return (
-            self.step > 0 or not self.ended or self.resumable or self.evals.filter(step__gt=0).exists()
-        )
+        return self.step > 0 or not self.ended or self.resumable or self.evals.filter(step__gt=0).exists()
 
     @property
     def can_start_afresh(self) -> bool:

@@ -54,9 +54,7 @@ def step_row(
 
 
 @transaction.atomic
-def record_eval(
-    run: Run, step: int, seconds: float, episodes: int, metrics: Mapping[str, float]
-) -> None:
+def record_eval(run: Run, step: int, seconds: float, episodes: int, metrics: Mapping[str, float]) -> None:
     fields = {"seconds": seconds, "episodes": episodes, "metrics": clean_json(dict(metrics))}
     run.evals.get_or_create(step=step, defaults=fields)
     announce(run.id, "eval", step)

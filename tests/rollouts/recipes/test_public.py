@@ -9,7 +9,7 @@ import pytest
 
 import turnlens
 from rollouts import recipes, strategies
-from tests.support.surface import INTERNAL, PROMISED
+from tests.release.package import INTERNAL, PROMISED
 
 FILES = {
     path.stem: path for one in (recipes, strategies) for path in Path(one.__file__).parent.glob("[!_]*.py")

@@ -6,9 +6,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from tests.support.surface import PROMISED, lines
+from tests.release.package import PROMISED, lines
 
-GUIDE = (Path(__file__).parents[1] / "docs" / "plugins.md").read_text(encoding="utf-8")
+GUIDE = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")
 FOUND = list(lines())
 
 
@@ -17,7 +17,7 @@ def test_nothing_that_is_promised_is_gone_or_changed():
 
 
 def test_whatever_is_public_is_promised():
-    """Add a new line to surface.txt, or begin its name with an underscore."""
+    """Add a new line to package.txt, or begin its name with an underscore."""
     assert [line for line in FOUND if line not in PROMISED] == []
 
 

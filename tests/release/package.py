@@ -1,4 +1,4 @@
-"""The public Python package as lines of text. `python -m tests.support.surface` prints them."""
+"""The public Python package as lines of text. `python -m tests.release.package` prints them."""
 
 import dataclasses
 import enum
@@ -16,7 +16,7 @@ import turnlens.trl
 
 PROMISED = [
     line
-    for line in (Path(__file__).parents[1] / "surface.txt").read_text(encoding="utf-8").splitlines()
+    for line in Path(__file__).with_name("package.txt").read_text(encoding="utf-8").splitlines()
     if line and not line.startswith("#")
 ]
 INTERNAL = {
