@@ -5,8 +5,11 @@ import sys
 from pathlib import Path
 
 from django.apps import apps
+from django.db.models import Value
+from django.db.models.functions import Replace
 from django.test import Client
 
+from rollouts.home import home
 from tests.support.hacked import hacked_run
 from tests.support.review import make_queue, review_all
 from tests.support.rows import flag, make_member
@@ -14,7 +17,7 @@ from tests.support.web import bytes_of
 from trainer.manifest import MANIFEST
 from webapp.accounts.actions import create_token, invites
 from webapp.accounts.models import Role, User
-from webapp.jobs.models import Worker
+from webapp.jobs.models import LogLine, Worker
 from webapp.review import actions as review
 from webapp.runs.checkpoints import key_of
 from webapp.runs.configs import as_toml
@@ -40,6 +43,7 @@ def work_as_a_team(run_id):
     invites.create(project, admin, Role.VIEWER)
     # They name the machine that this ran on.
     Worker.objects.all().delete()
+    LogLine.objects.update(text=Replace("text", Value(str(home())), Value("~/.turnlens")))
 
 
 def keep_files(run_id, folder):

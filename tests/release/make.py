@@ -1,4 +1,7 @@
-"""Keeps what this version stores, for later versions to open: `python -m tests.release.make`."""
+"""Keeps what this version stores, for later versions to open: `python -m tests.release.make`.
+
+The backup's secret key is that of a throwaway site. It is kept so that the test can decrypt a made-up API key.
+"""
 
 import gzip
 import json
@@ -24,9 +27,9 @@ def command(*arguments, home, **variables):
     return done.stdout
 
 
-def in_site(call, home):
-    """A function of `inside.py`, in a process that has that home's database open."""
-    code = f"from tests.release import inside; inside.{call}"
+def in_site(call, home, module="inside"):
+    """A function of that module, in a process that has the home's database open."""
+    code = f"from tests.release import {module}; {module}.{call}"
     return command("django", "shell", "--no-imports", "-c", code, home=home)
 
 
@@ -66,6 +69,7 @@ def use(stack, provider):
 def make(folder, home):
     from tests.support.tiny import build_tiny_model
 
+    in_site("extend_listing()", home, "surface")
     build_tiny_model(home / "models" / "tiny")
     with Provider() as provider, Stack(home) as stack:
         trained = use(stack, provider)

@@ -7,6 +7,7 @@ import tomllib
 import pytest
 
 import turnlens
+from rollouts.formats.fields import without
 from rollouts.suite import read_suite
 from tests.release.make import STORED, command, in_site
 from tests.support.provider import Provider
@@ -65,7 +66,9 @@ def test_its_exported_run_is_imported(folder, project, user, api):
     routes = [f"runs/{run.id}/steps", *(route for route in answers if route.rpartition("/")[2] in own)]
     assert (len(own), len(routes) > 4) == (answers[f"runs/{run.id}"]["episodes"], True)
     now = {route: api.get(f"/api/v1/{route}").json() for route in routes}
-    assert lost({route: answers[route] for route in routes}, now) == []
+    # The detectors' findings are not in the file: today's detectors scan it again.
+    then = {route: without(answers[route], "findings") for route in routes}
+    assert lost(then, now) == []
 
 
 @each_release
