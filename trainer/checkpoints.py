@@ -1,12 +1,12 @@
 """A checkpoint is a folder that plain transformers or peft loads, with the state that resuming needs."""
 
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from rollouts.disk import flush
 from trainer.manifest import MANIFEST, OPTIMIZER, REFERENCE, Manifest
 from trainer.optimizer import Optimizer
 from trainer.policy import Policy
@@ -40,11 +40,11 @@ class TrainedState:
             for name, state in tensors.items():
                 save_file(state, partial / name)
             (partial / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-            _flush(*partial.rglob("*"), partial)
+            flush(*partial.rglob("*"), partial)
             partial.rename(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        _flush(output, output.parent)
+        flush(output, output.parent)
         return folder
 
     def restore(self, folder: Path) -> None:
@@ -53,12 +53,3 @@ class TrainedState:
         if (folder / REFERENCE).exists():
             saved, parameters = load_file(folder / REFERENCE), self.policy.parameters
             self.reference.weights = {name: placed_like(saved[name], one) for name, one in parameters.items()}
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

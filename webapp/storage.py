@@ -13,6 +13,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from rollouts.disk import flush
 from rollouts.errors import Refusal
 from rollouts.home import home
 
@@ -91,9 +92,8 @@ class Storage:
             with self._files.open(self._path(key), "wb") as file:
                 for chunk in chunks:
                     file.write(chunk)
-                if self.folder:
-                    file.flush()
-                    os.fsync(file.fileno())
+            if self.folder:
+                flush(*(self.folder / one for one in (key, *Path(key).parents)))
 
     def duplicate(self, key: str, copy: str) -> int:
         """For a folder whose files never change, so that a hard link is as good as a copy."""
