@@ -1,6 +1,6 @@
 """Keeps what this version stores, for later versions to open: `python -m tests.release.make`.
 
-The backup's secret key is that of a throwaway site. It is kept so that the test can decrypt a made-up API key.
+The backup's secret key is that of a throwaway site. With it, the test decrypts a made-up API key.
 """
 
 import gzip
