@@ -19,7 +19,8 @@ function format(value) {
   if (value == null) return "–";
   const size = Math.abs(value);
   if (size !== 0 && (size < 1e-3 || size >= 1e7)) return value.toExponential(1);
-  return value.toLocaleString("en", { maximumSignificantDigits: size < 1000 ? 3 : 7 });
+  // toLocaleString alone would round 6.475 up, and the tables beside the charts round it down.
+  return Number(value.toPrecision(size < 1000 ? 3 : 7)).toLocaleString("en", { maximumSignificantDigits: 7 });
 }
 
 /** An exponential moving average, corrected so that it does not start from zero. */
@@ -84,12 +85,16 @@ function offerSteps(plot, { metric }) {
   });
 }
 
+/** Away from the cursor, a series' latest value. Under it, the nearest, which may be another step's. */
+function legendValue(plot, value, series, row) {
+  if (row == null) return format(plot.data[series].findLast((one) => one != null));
+  return value == null || row === plot.cursor.idx ? format(value) : `${format(value)} at ${plot.data[0][row]}`;
+}
+
 function seriesOptions({ label, sparse }, index) {
   const stroke = colour(`series-${index % 9}`);
-  // Away from the cursor, the legend shows each series' latest value, whose steps may differ.
-  const value = (plot, at, series, row) => format(row == null ? plot.data[series].findLast((one) => one != null) : at);
   const few = (plot, series) => plot.data[series].filter((one) => one != null).length < (sparse ? 60 : 2);
-  return { label, stroke, value, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };
+  return { label, stroke, value: legendValue, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };
 }
 
 function makePlot(chart, figure) {

@@ -117,6 +117,7 @@ def test_charts_share_a_cursor_smooth_and_lead_to_episodes(page, run):
 
     point_at(3)
     expect(success.locator(".u-legend")).to_contain_text(re.compile(r"step\s*3\s*training\s*0.3"))
+    expect(success.locator(".u-legend")).to_contain_text(re.compile(r"held-out\s*1 at 10"))
     page.get_by_label("Smoothing").fill("0.5")
     point_at(2)
     # Rewards 1 then 0, with weights 0.5 and 1.
