@@ -107,6 +107,10 @@ class TrainerProcess:
 
     def _variables(self, rank: int, count: int) -> dict[str, str]:
         variables = dict(os.environ)
+        # By default an idle OpenMP thread spins for milliseconds, and so starves the one that it waits for
+        # whenever a browser or the web server wants a core too.
+        if "OMP_WAIT_POLICY" not in variables:
+            variables.setdefault("GOMP_SPINCOUNT", "3000")
         if self._assignment.gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self._assignment.gpus)
         if self._scratch:

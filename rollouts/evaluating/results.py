@@ -38,6 +38,8 @@ class Mean:
     low: float | None
     high: float | None
     tasks: int
+    attempts: int
+    """That have it. A reward for calls, say, is absent from an attempt that made none."""
 
 
 @dataclass(frozen=True)
@@ -153,12 +155,12 @@ def _means(outcomes: Sequence[Outcome]) -> dict[str, Mean]:
     means = {}
     for name in sorted({name for one in outcomes for name in one.values}):
         by_task = _by_task(outcomes, name).values()
-        values = [fmean(found) for found in by_task]
+        values, attempts = [fmean(found) for found in by_task], sum(map(len, by_task))
         if name not in _AMOUNTS and all(0 <= one <= 1 for found in by_task for one in found):
             share = over_tasks(values)
-            means[name] = Mean(share.value, share.low, share.high, len(values))
+            means[name] = Mean(share.value, share.low, share.high, len(values), attempts)
         else:
-            means[name] = Mean(fmean(values), None, None, len(values))
+            means[name] = Mean(fmean(values), None, None, len(values), attempts)
     return means
 
 

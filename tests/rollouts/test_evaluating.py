@@ -64,7 +64,7 @@ def test_tasks_weigh_alike_and_what_is_unscored_is_left_out():
         for success in values
     )
     assert (first.tasks, first.attempts, first.unscored) == (2, 6, 1)
-    assert first.success.value == pytest.approx((2 / 3 + 1 / 2) / 2)
+    assert (first.success.value, first.success.attempts) == (pytest.approx((2 / 3 + 1 / 2) / 2), 5)
     found = [(row.k, row.tasks, row.any.value, row.all.value) for row in first.passing[1:]]
     assert found == [(2, 2, 1, pytest.approx(1 / 6)), (3, 1, 1, 0)]
     assert (first.against, first.difference.difference, second.against) == (2, pytest.approx(2 / 3), None)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rollouts.evaluating.results import SUCCESS, Mean, Result, results_of
+from rollouts.measures import Estimate
 from rollouts.text import printable
 from trainer import events
 from trainer.process import TrainerProcess
@@ -49,10 +50,12 @@ def _as_text(results: Sequence[Result]) -> Iterator[str]:
         tried = f"{result.tasks} tasks, {result.attempts} attempts, {result.unscored} unscored"
         yield printable(f"\n{result.condition.policy}, {result.label}: {tried}")
         for name in sorted(result.means, key=lambda name: name != SUCCESS):
-            yield printable(f"  {name:<24}{_shown(result.means[name])}")
+            mean = result.means[name]
+            among = f", in {mean.attempts} of the attempts" if mean.attempts < result.attempts else ""
+            yield printable(f"  {name:<24}{_shown(mean)}{among}")
         for row in result.passing[1:]:
             for name, found in ((f"pass@{row.k}", row.any), (f"pass^{row.k}", row.all)):
-                yield f"  {name:<24}{_shown(Mean(found.value, found.low, found.high, row.tasks))}"
+                yield f"  {name:<24}{_shown(found)}"
         if change := result.difference:
             other = next(one for one in results if one.condition.number == result.against)
             interval = f"{change.difference:+.3f} ({change.low:+.3f} to {change.high:+.3f})"
@@ -63,5 +66,5 @@ def _as_text(results: Sequence[Result]) -> Iterator[str]:
                 yield printable(f"  {kind} {value}: {', '.join(shares)}")
 
 
-def _shown(mean: Mean) -> str:
+def _shown(mean: Mean | Estimate) -> str:
     return f"{mean.value:,.3f}" + ("" if mean.low is None else f" ({mean.low:.3f} to {mean.high:.3f})")

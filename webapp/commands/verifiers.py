@@ -35,6 +35,7 @@ def serve(arguments: Namespace) -> None:
         say(f"Serving {len(tasks):,} tasks of {environment.config.env_id} at {url}")
         say(f"To use it from the browser: turnlens env-server add NAME {url}")
 
+    say(f"Starting the tools of {environment.config.env_id} ...")
     asyncio.run(Server(environment, tasks, key).serve(arguments.host, arguments.port, ready))
 
 

@@ -17,7 +17,7 @@ def results(run: Run) -> dict[str, Any]:
     return {
         "results": [(one, by_number.get(one.against or 0), one.passing[-1:]) for one in found],
         "plots": list(plots_of(found)),
-        "metric_rows": [(name, [one.means.get(name) for one in found]) for name in names],
+        "metric_rows": [(name, [(one.means.get(name), one) for one in found]) for name in names],
         "sliced": sliced,
         "slices": [
             (one, kind, [(value, [means.get(name) for name in sliced]) for value, means in rows.items()])
