@@ -71,7 +71,12 @@ def download_model(name: str, emit: Emit, revision: str | None = None) -> Path:
     """Its folder in the hub cache, named by the commit. Offline, a model that is there still loads."""
     try:
         plan = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=_WANTED, ignore_patterns="*/*", dry_run=True
+            name,
+            revision=revision,
+            allow_patterns=_WANTED,
+            ignore_patterns="*/*",
+            dry_run=True,
+            tqdm_class=_Silent,
         )
     except OSError as error:
         if _has_weights(cached := _config_from_hub(name, revision).parent):
@@ -85,6 +90,11 @@ def download_model(name: str, emit: Emit, revision: str | None = None) -> Path:
         )
     # Asking by branch records which commit it points to, and that is what is found offline later.
     return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
+
+
+class _Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class _Meter:

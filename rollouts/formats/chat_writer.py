@@ -7,9 +7,9 @@ from rollouts.formats import Json
 
 
 def chat_of(episode: Episode) -> Json:
-    messages = [
-        one for n, message in enumerate(episode.messages) for one in _heard(message, f"call_opening_{n}")
-    ]
+    opening = (one for n, said in enumerate(episode.messages) for one in _heard(said, f"call_opening_{n}"))
+    # OpenAI's mark for what is not trained on: the policy did not write a worked example.
+    messages = [one | {"weight": 0} if one["role"] == "assistant" else one for one in opening]
     tools = [{"type": "function", "function": tool.model_dump()} for tool in episode.tools]
     return {"messages": [*messages, *messages_in(episode.turns)]} | ({"tools": tools} if tools else {})
 

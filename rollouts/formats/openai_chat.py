@@ -1,6 +1,7 @@
 """A `messages` list in each record, as in OpenAI's chat API, fine-tuning files and many trainers' logs."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rollouts.episode import Episode, Score
 from rollouts.errors import Refusal
@@ -24,8 +25,11 @@ class OpenAiChat(Format):
         if (key := _messages_key(record)) is None:
             raise Refusal("it has no 'messages' list whose first message has a role")
         system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
+        messages = [*system, *decoded(record[key]), *_answers(record)]
+        first = _first_turn(messages)
         episode = episode_of(
-            [*system, *decoded(record[key]), *_answers(record)],
+            messages[first:],
+            opening=messages[:first],
             tools=fields.tools_of(first_of(record, "tools", "functions")),
             scores=_scores(record),
             metadata=fields.without(record, key, "system", "tools", "functions", "reward", "advantage"),
@@ -36,6 +40,14 @@ class OpenAiChat(Format):
 
 def _messages_key(record: Json) -> str | None:
     return next((key for key in _MESSAGES if is_conversation(decoded(record.get(key)))), None)
+
+
+def _first_turn(messages: list[Any]) -> int:
+    """The assistant's messages before it have a `weight` of 0, as those of a worked example do."""
+    for place, one in enumerate(map(decoded, messages)):
+        if isinstance(one, dict) and one.get("role") == "assistant" and one.get("weight") != 0:
+            return place
+    return 0
 
 
 def with_request(record: Json) -> Json:

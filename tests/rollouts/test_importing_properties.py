@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollouts.datasets.files import read_table
+from rollouts.episode import Episode, Message, ToolCall, Turn
 from rollouts.formats import Item, Problem, Source
 from rollouts.formats.chat_writer import chat_of
 from rollouts.importing.json_items import _Documents, json_items
@@ -158,3 +159,18 @@ def test_a_table_reads_as_the_csv_module_wrote_it(rows, delimiter, line_end, enc
     writer.writerows([("question", "answer"), *rows])
     table = read_table("file", text.getvalue().encode(encoding))
     assert [row.cells for row in table.rows] == [{"question": one, "answer": other} for one, other in rows]
+
+
+def test_a_worked_example_is_marked_as_untrained_and_read_back_as_the_opening(tmp_path):
+    call = ToolCall(name="search", arguments="{}", result="Turin")
+    example = [
+        Message(role="user", content="Odile?"),
+        Message(role="assistant", content="", tool_calls=[call]),
+    ]
+    sent = Episode(
+        messages=[*example, Message(role="user", content="Ada?")], turns=[Turn(index=0, text="Lima")]
+    )
+    row = chat_of(sent)
+    assert [one.get("weight") for one in row["messages"]] == [None, 0, None, None, None]
+    with surveyed([saved(tmp_path / "file", [row])]) as survey:
+        assert conversations(entry.episode for entry in survey.files[0].reader) == conversations([sent])

@@ -17,6 +17,8 @@ from webapp.stack import say
 def serve(arguments: Namespace) -> None:
     if not importlib.util.find_spec("verifiers"):
         raise Refusal("this needs the verifiers library: install Turnlens with its `verifiers` extra")
+    from verifiers.v1.errors import RolloutError
+
     from rollouts.verifiers_server.app import Server
     from rollouts.verifiers_server.loading import load_environment, load_tasks
 
@@ -36,7 +38,10 @@ def serve(arguments: Namespace) -> None:
         say(f"To use it from the browser: turnlens env-server add NAME {url}")
 
     say(f"Starting the tools of {environment.config.env_id} ...")
-    asyncio.run(Server(environment, tasks, key).serve(arguments.host, arguments.port, ready))
+    try:
+        asyncio.run(Server(environment, tasks, key).serve(arguments.host, arguments.port, ready))
+    except RolloutError as error:
+        raise Refusal(f"verifiers could not start it: {error}") from error
 
 
 def _values(source: str) -> dict[str, Any]:
