@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from string import ascii_uppercase
 
 from rollouts.evaluating.results import Result
 
@@ -58,7 +59,8 @@ class Plot:
     across: str
     ticks: list[tuple[float, str]]
     lines: list[Line]
-    joined: bool
+    key: Sequence[tuple[str, str]] = ()
+    """What each label stands for. A plot that has one is a scatter, with no lines."""
 
     @property
     def levels(self) -> list[tuple[float, float]]:
@@ -76,15 +78,21 @@ def plots_of(results: Sequence[Result]) -> Iterator[Plot]:
         }
         yield _plot(title, "k", series, sorted({row.k for one in plain for row in one.passing}))
     for variant, title in _VARIANTS.items():
-        if any(one.condition.variant == variant for one in results) and (
-            series := _by_tokens(results, variant)
-        ):
-            yield _plot(
-                f"{title}: success",
-                "tokens for a task, read and written",
-                series,
-                joined=variant != "strategy",
-            )
+        series = _by_tokens(results, variant)
+        if series and any(one.condition.variant == variant for one in results):
+            draw = _scatter if variant == "strategy" else _plot
+            yield draw(f"{title}: success", "tokens for a task, read and written", series)
+
+
+def _scatter(title: str, across: str, series: dict[str, list[Point]]) -> Plot:
+    """Strategies cost about the same, so their names would lie on each other. Letters stand for them."""
+    names = dict.fromkeys(point.label for points in series.values() for point in points)
+    letters = dict(zip(names, ascii_uppercase, strict=False))
+    lettered = {
+        policy: [replace(point, label=letters.get(point.label, point.label)) for point in points]
+        for policy, points in series.items()
+    }
+    return replace(_plot(title, across, lettered), key=[(one, name) for name, one in letters.items()])
 
 
 def _by_tokens(results: Sequence[Result], variant: str) -> dict[str, list[Point]]:
@@ -105,9 +113,7 @@ def _by_tokens(results: Sequence[Result], variant: str) -> dict[str, list[Point]
     return {policy: series[policy] for policy in policies if policy in series}
 
 
-def _plot(
-    title: str, across: str, series: dict[str, list[Point]], ticks: Sequence[int] = (), *, joined: bool = True
-) -> Plot:
+def _plot(title: str, across: str, series: dict[str, list[Point]], ticks: Sequence[int] = ()) -> Plot:
     values = [point.x for points in series.values() for point in points]
     place = _log_scale(min(values), max(values))
     lines = [
@@ -116,7 +122,7 @@ def _plot(
     ]
     _place_labels([mark for line in lines for mark in line.marks])
     shown = ticks or _round_numbers(min(values), max(values))
-    return Plot(title, across, [(place(tick), f"{tick:,}") for tick in shown], lines, joined)
+    return Plot(title, across, [(place(tick), f"{tick:,}") for tick in shown], lines)
 
 
 def _place_labels(marks: Sequence[Mark]) -> None:
