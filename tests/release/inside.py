@@ -25,6 +25,7 @@ from webapp.runs.models import Run
 from webapp.servers.actions import resolve
 from webapp.storage import storage
 from webapp.transcripts.actions import save_filter
+from webapp.transfers.models import Provenance
 
 PASSING = {"sessions", "live", "accounts.CacheEntry", "jobs.Worker", "auth", "contenttypes"}
 """Apps and models whose rows nobody would miss."""
@@ -43,7 +44,8 @@ def work_as_a_team(run_id):
     invites.create(project, admin, Role.VIEWER)
     # They name the machine that this ran on.
     Worker.objects.all().delete()
-    LogLine.objects.update(text=Replace("text", Value(str(home())), Value("~/.turnlens")))
+    for model, field in ((LogLine, "text"), (Provenance, "place")):
+        model.objects.update(**{field: Replace(field, Value(str(home())), Value("~/.turnlens"))})
 
 
 def keep_files(run_id, folder):
