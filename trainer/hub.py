@@ -94,7 +94,7 @@ def download_model(name: str, emit: Emit, revision: str | None = None) -> Path:
 
 class _Silent(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 class _Meter:

@@ -93,7 +93,7 @@ class Storage:
                 for chunk in chunks:
                     file.write(chunk)
             if self.folder:
-                flush(*(self.folder / one for one in (key, *Path(key).parents)))
+                flush(self.folder / key, *(self.folder / one for one in Path(key).parents))
 
     def duplicate(self, key: str, copy: str) -> int:
         """For a folder whose files never change, so that a hard link is as good as a copy."""
