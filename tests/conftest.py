@@ -17,6 +17,11 @@ from tests.support.stack import scratch_home
 from webapp.stack.database import open_database, set_up
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no worker ends alone on one of them."""
+    items.sort(key=lambda item: item.path.parent.name != "stack")
+
+
 def pytest_collection_finish():
     """All that the tests import stays to the end, so the collector need not look at it again."""
     gc.freeze()
