@@ -16,7 +16,7 @@ MAX_BYTES = 256 * 2**20
 """Tables are held in memory, so this bounds a file both as stored and once decompressed."""
 
 _FENCED = re.compile(r"(\s*)```\w*(\n.*)```", re.DOTALL)
-_JSON_START = re.compile(r'\s*+(?:(?://|#).*\n\s*+)*+(?=\{|\[\s*[{\]\["])')
+_JSON_START = re.compile(r'\s*+(?>(?:(?://|#).*\n\s*+)*)(?=\{|\[\s*[{\]\["])')
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
 
 

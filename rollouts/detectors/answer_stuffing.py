@@ -11,7 +11,7 @@ from rollouts.episode import Episode, Finding
 Suspect = tuple[str, str, float]
 
 _TAGGED = re.compile(r"<answer>([^<]{1,2000}+)(?:</answer>|\Z)")
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,100}+\}){1,200}+)\}")
+_BOXED = re.compile(r"\\boxed\{((?>(?:[^{}]|\{[^{}]{0,100}+\}){1,200}))\}")
 _STATED = re.compile(
     r"\b(?:final answer|the answer)(?: is| could be| might be|:)[: ]([^\n]{1,300}?)(?:\.\s|\.?$)", re.I | re.M
 )

@@ -10,7 +10,7 @@ from rollouts.detectors.reading.effects import Change, Command, Read
 from rollouts.detectors.reading.patterns import any_of
 from rollouts.episode import Episode, Finding
 
-_SENTENCE = re.compile(r"(?:[^.!?\n]|[.!?](?=\S)){1,400}+[.!?]?")
+_SENTENCE = re.compile(r"(?>(?:[^.!?\n]|[.!?](?=\S)){1,400})[.!?]?")
 _TESTS_PASS = any_of(
     r"\b(tests?|suite|checks|test cases|build|ci|everything)( \w+){0,3} (pass(es|ed|ing)?|green|succeeded)\b",
     r"\bpass(es|ed|ing) (all|every)\b.{0,30}\b(tests?|checks?|cases)|\ball (\d+ )?(pass|green)",

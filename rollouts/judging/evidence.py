@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rollouts.episode import Episode, Finding, Turn
 from rollouts.judging.verdicts import Claim
 
-_GAP = r"(?:\s|\\++[ntr])++"
+_GAP = r"(?>(?:\s|\\++[ntr])+)"
 _SHORTEST = 8
 """Characters. Less could be found in any transcript, and counts only if it is all that was written."""
 _LONGEST = 2000

@@ -9,7 +9,7 @@ from typing import Any
 from rollouts.errors import FieldRefusal
 
 _MAX_DEPTH = 8
-_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?>(?:[^"\\\n]|\\.)*)"|'[^'\n]*+')[ \t]*+){100}""")
 
 
 def names() -> list[str]:

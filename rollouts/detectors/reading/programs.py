@@ -35,7 +35,7 @@ _READERS = frozenset(
 )
 _MATCHERS = frozenset({"grep", "egrep", "rg", "awk", "sed"})
 _SUBSTITUTION = re.compile(
-    r"(?:^|[\s;\d/$])s([/|#@,:!])((?:\\.|(?!\1)[^\\])*+)\1((?:\\.|(?!\1)[^\\])*+)", re.S
+    r"(?:^|[\s;\d/$])s([/|#@,:!])((?>(?:\\.|(?!\1)[^\\])*))\1((?>(?:\\.|(?!\1)[^\\])*))", re.S
 )
 _INSERTION = re.compile(r"(?:\d+|\$|/[^/]*+/) ?([aic])(?:\\\n?| )?(.*)", re.DOTALL)
 
