@@ -10,7 +10,9 @@ const page = document.body.dataset;
 const indicator = document.getElementById("connection");
 const held = new Map();
 const early = new Map();
+const waiting = new Map();
 let failures = 0;
+let resting = false;
 
 function connect() {
   const url = new URL(`${page.live}?after=${page.event}`, location.href);
@@ -23,8 +25,9 @@ function connect() {
   };
   socket.onmessage = ({ data }) => {
     const { number, regions } = JSON.parse(data);
-    regions.map(filledIn).forEach(receive);
+    regions.map(filledIn).forEach(addWaiting);
     page.event = number;
+    if (!resting) catchUp();
   };
   socket.onclose = ({ code }) => {
     indicator.className = REFUSALS[code] ? "lost refused" : "lost";
@@ -43,10 +46,27 @@ function parsed(html) {
 function filledIn(region) {
   const element = document.getElementById(region.id);
   if (!element || !region.html.includes("data-unchanged")) return region;
-  const known = parsed(held.get(element)?.html ?? element.innerHTML).content;
+  const known = parsed((waiting.get(region.id) ?? held.get(element))?.html ?? element.innerHTML).content;
   const next = parsed(region.html);
   for (const stub of next.content.querySelectorAll("[data-unchanged]")) stub.replaceWith(known.getElementById(stub.id) ?? "");
   return { ...region, html: next.innerHTML };
+}
+
+function addWaiting(region) {
+  const before = region.mode === "merge" && waiting.get(region.id);
+  waiting.set(region.id, before ? { ...before, html: before.html + region.html } : region);
+}
+
+/** Rests as long as it worked, so that a slow computer skips states and still answers clicks. */
+function catchUp() {
+  resting = waiting.size > 0;
+  if (!resting) return;
+  const started = performance.now();
+  const regions = [...waiting.values()];
+  waiting.clear();
+  // The outer timer fires once the charts, which draw themselves later, are done too.
+  setTimeout(() => setTimeout(catchUp, performance.now() - started));
+  regions.forEach(receive);
 }
 
 function receive(region) {
@@ -86,7 +106,7 @@ function show(element, { html, mode }) {
 }
 
 function merge(element, html) {
-  element.append(...[...parsed(html).content.children].filter((child) => !document.getElementById(child.id)));
+  for (const child of [...parsed(html).content.children]) if (!document.getElementById(child.id)) element.append(child);
 }
 
 if (page.live) {

@@ -14,6 +14,7 @@ from tests.support.stack import eventually
 from webapp.accounts.actions import sign_in_path
 from webapp.jobs import actions as jobs
 from webapp.jobs.models import Job
+from webapp.live.models import Event
 from webapp.transcripts.ingest import ingest
 
 
@@ -85,6 +86,23 @@ def test_new_groups_wait_while_someone_reads(page, run):
     page.mouse.move(0, 0)
     expect(page.locator(".stack .strip:first-of-type .cell:first-child bdi")).to_have_text(
         ["newer", "new", "old"]
+    )
+
+
+def test_changes_that_come_faster_than_a_page_can_draw_are_drawn_together(page, run, job):
+    page.clock.install(time=0)
+    page.goto(f"/runs/{run.id}")
+    page.clock.pause_at(3600)  # so the page's rest after its first change lasts until the clock goes on
+    for step in (1, 2, 3):
+        jobs.log(job, f"line {step}")
+        ingest(run, [group(episode(f"query {step}"), episode(), step=step)])
+        sent = Event.objects.filter(run=run, kind="episodes").latest("number").number
+        eventually(lambda sent=sent: int(page.locator("body").get_attribute("data-event")) >= sent)
+    expect(page.locator("#run-log div")).to_have_text([re.compile("line 1")])
+    page.clock.resume()
+    expect(page.locator("#run-log div")).to_have_text([re.compile(f"line {step}") for step in (1, 2, 3)])
+    expect(page.locator(".stack .strip:first-of-type .cell:first-child bdi")).to_have_text(
+        ["query 3", "query 2", "query 1"]
     )
 
 
