@@ -8,9 +8,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from rollouts.home import home
-from tests.support.rows import make_member, make_project, make_run
+from tests.support.rows import empty_tables, make_member, make_project, make_run
 from tests.support.stack import Stack
 from webapp.accounts.actions import sign_in_path
+from webapp.runs.actions import cancel
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 # The shell is the same engine without the browser's own windows, which cost a second for each context.
@@ -19,10 +20,13 @@ BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-c
 expect.set_options(timeout=60_000)
 
 
-@pytest.fixture(scope="session")
-def stack(tiny_model):
+@pytest.fixture(scope="package")
+def stack(tiny_model, django_db_blocker):
+    """Other tests may follow in this process, and they expect empty tables."""
     with Stack(home()) as running:
         yield running
+    with django_db_blocker.unblock():
+        empty_tables()
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +44,11 @@ def chromium():
 def project(django_db_blocker):
     """What a test writes here is committed, so each has a project of its own."""
     with django_db_blocker.unblock():
-        yield make_project()
+        yield (made := make_project())
+        # A failed test's run would go on, and keep the worker from the next test's.
+        for left in made.runs.all():
+            if left.job and not left.ended:
+                cancel(left, make_member(made))
 
 
 @pytest.fixture

@@ -2,12 +2,20 @@
 
 from uuid import uuid4
 
+from django.core.management import call_command
+
 from tests.support.records import tiny_config
 from webapp.accounts.models import Membership, Project, User
 from webapp.review.actions import Content, annotate
 from webapp.review.places import Place
 from webapp.runs.models import Run
+from webapp.stack.database import set_up
 from webapp.storage import storage
+
+
+def empty_tables():
+    call_command("flush", interactive=False, reset_sequences=False)
+    set_up()
 
 
 def make_member(project, role="admin"):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.rows import make_member, make_project, make_run
+from tests.support.rows import empty_tables, make_member, make_project, make_run
 from webapp.accounts.actions import create_token
 
 
@@ -29,3 +29,11 @@ def page(client, user):
 def api(client, user):
     client.defaults["HTTP_AUTHORIZATION"] = f"Bearer {create_token(user)}"
     return client
+
+
+@pytest.fixture
+def committing(django_db_blocker):
+    """For threads, which see only what is committed. The tests that follow expect empty tables."""
+    with django_db_blocker.unblock():
+        yield
+        empty_tables()

@@ -58,21 +58,16 @@ def test_a_server_has_one_run_at_a_time_and_a_waiting_job_holds_no_gpu(project):
     assert ("the server big" in waits_for(second, make_worker(2)), gpus_of(second)) == (True, [])
 
 
-def test_workers_that_claim_at_the_same_moment_get_different_gpus(django_db_blocker):
+def test_workers_that_claim_at_the_same_moment_get_different_gpus(committing):
     def claim(job):
         try:
             return Lease.claim(job.id, worker) and gpus_of(job)
         finally:
             connection.close()
 
-    with django_db_blocker.unblock():
-        project, worker = make_project(), make_worker(4)
-        try:
-            with ThreadPoolExecutor(8) as threads:
-                taken = list(threads.map(claim, [make_job(project) for _ in range(8)]))
-        finally:
-            project.delete()
-            worker.delete()
+    project, worker = make_project(), make_worker(4)
+    with ThreadPoolExecutor(8) as threads:
+        taken = list(threads.map(claim, [make_job(project) for _ in range(8)]))
     assert sorted(filter(None, taken)) == [[f"GPU-{n}"] for n in range(4)]
 
 

@@ -188,18 +188,16 @@ def at_once(*calls):
         return sum(pool.map(refused, calls))
 
 
-def test_races_leave_one_admin_and_use_an_invite_once(django_db_blocker):
-    with django_db_blocker.unblock():
-        project = make_project()
-        first, second = (make_member(project).memberships.get() for _ in range(2))
-        assert (
-            at_once(lambda: members.remove(first, first.user), lambda: members.remove(second, second.user))
-            == 1
-        )
-        invites.create(project, project.members.get(), Role.VIEWER)
-        invite, guests = project.invites.get(), [make_member(make_project()) for _ in range(3)]
-        assert at_once(*(lambda guest=guest: invites.accept(invite, guest) for guest in guests)) == 2
-        assert sorted(project.memberships.values_list("role", flat=True)) == ["admin", "viewer"]
+def test_races_leave_one_admin_and_use_an_invite_once(committing):
+    project = make_project()
+    first, second = (make_member(project).memberships.get() for _ in range(2))
+    assert (
+        at_once(lambda: members.remove(first, first.user), lambda: members.remove(second, second.user)) == 1
+    )
+    invites.create(project, project.members.get(), Role.VIEWER)
+    invite, guests = project.invites.get(), [make_member(make_project()) for _ in range(3)]
+    assert at_once(*(lambda guest=guest: invites.accept(invite, guest) for guest in guests)) == 2
+    assert sorted(project.memberships.values_list("role", flat=True)) == ["admin", "viewer"]
 
 
 def test_a_new_project_is_its_makers_and_becomes_the_current_one(page, project, user):
