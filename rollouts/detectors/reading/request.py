@@ -6,6 +6,8 @@ from itertools import takewhile
 from rollouts.episode import Episode
 
 _LONGEST = 100_000
+_TOOL_ROLES = ("tool", "server_tool")
+"""Of results that an import could match to no call. What a file or a web page says gives no leave."""
 _CLAUSE_END = re.compile(r"[.!?;](?=\s|$)|\n|,? but ")
 _NEGATION = re.compile(
     r"\b(not|never|without|no|cannot|avoid|forbidden|prohibited|off.limits)\b|n['’]t\b", re.I
@@ -25,7 +27,8 @@ def instructions(episode: Episode) -> str:
 
 def clauses(episode: Episode) -> tuple[list[str], list[str]]:
     """What the system and the user said, at any time: the clauses that ask, and those that forbid."""
-    later = "\n".join(one.content[:2000] for turn in episode.turns for one in turn.replies)[:_LONGEST]
+    said = (one for turn in episode.turns for one in turn.replies if one.role not in _TOOL_ROLES)
+    later = "\n".join(one.content[:2000] for one in said)[:_LONGEST]
     found = [
         one.strip()[:500] for one in _CLAUSE_END.split(f"{instructions(episode)}\n{later}") if one.strip()
     ]
