@@ -1,5 +1,6 @@
 """Inserts many rows as one JSON value. Making a model instance for each costs more than storing it."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import psycopg
 from django.db import connection
 from django.db.models import Model
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from webapp.cleaning import MAX_TEXT, clean_json
 
@@ -38,8 +39,8 @@ def insert_missing(model: type[Model], rows: Sequence[dict[str, Any]]) -> None:
 
 def _storable(rows: Sequence[dict[str, Any]]) -> bytes:
     """Nearly all rows are clean already, and looking at their JSON is far quicker than walking them."""
-    with suppress(PydanticSerializationError):  # half of a surrogate pair
+    with suppress(PydanticSerializationError):  # half of a surrogate pair, or over 255 levels of nesting
         text = to_json(rows, inf_nan_mode="null")
         if len(text) <= MAX_TEXT and b"\\u0000" not in text:
             return text
-    return to_json(clean_json(list(rows)))
+    return json.dumps(clean_json(list(rows)), ensure_ascii=False, default=to_jsonable_python).encode()

@@ -1,20 +1,21 @@
 """Turnlens's own file of a whole run: JSON Lines, each one of the records below. See docs/importing.md."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 from uuid import UUID
 
 from pydantic import AwareDatetime, Field, JsonValue, TypeAdapter, model_validator
 
 from rollouts.episode import Episode, Finding, Group, Record
 from rollouts.errors import Refusal
-from rollouts.formats import Entry, Format, Item, Json, Problem, Source
+from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields
 
 NAME = "turnlens"
 VERSION = 1
 """Unknown keys are refused, so a new field needs a new version, here or in the records of an episode."""
 
 _TOO_LARGE = 2**31 - 1
+_Part = TypeVar("_Part", bound=Record)
 Number = Annotated[int, Field(ge=0, lt=_TOO_LARGE)]
 Metrics = dict[str, float | None]
 Severity = Literal["", "low", "medium", "high"]
@@ -114,6 +115,18 @@ class EpisodeLine(Record):
         if (tokens := self.episode.tokens) and any(span.end > len(tokens.ids) for span in tokens.spans):
             raise ValueError("a span of its tokens runs past their end")
         return self
+
+    def importable(self) -> Self:
+        """A copy in which whatever is nested too deeply for an import is JSON text."""
+        line = self.model_copy(update={"episode": _importable(self.episode, "metadata", "state")})
+        line.episode.tools = [_importable(tool, "parameters") for tool in self.episode.tools]
+        if self.group:
+            line.group = self.group.model_copy(update={"task": _importable(self.group.task, "grading")})
+        return line
+
+
+def _importable(record: _Part, *names: str) -> _Part:
+    return record.model_copy(update={name: fields.importable(getattr(record, name)) for name in names})
 
 
 def _numbers_in(line: EpisodeLine) -> Iterator[int | None]:

@@ -4,6 +4,7 @@ import pytest
 
 from rollouts.episode import Advantage, Episode, Message, Score, Tokens, TokenSpan, ToolCall, Turn
 from rollouts.errors import Refusal
+from tests.support.chats import nested
 from tests.support.records import episode, group
 from tests.support.rows import make_run
 from webapp import cleaning
@@ -15,6 +16,12 @@ from webapp.transcripts.packing import unpack
 
 def stored(record):
     return models.Episode.objects.get(uuid=record.id)
+
+
+def test_the_deepest_values_that_an_episode_can_have_are_stored(run):
+    sent = episode(metadata=nested(255, 1), state=nested(255, 2))
+    ingest(run, episodes=[sent])
+    assert (stored(sent).metadata, stored(sent).state) == (nested(255, 1), nested(255, 2))
 
 
 def test_an_episode_reads_back_as_it_was_sent(run, api):

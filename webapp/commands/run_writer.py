@@ -39,7 +39,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         bare = group.model_copy(update={"episodes": []})
         self.outcomes += outcomes_in(group)
         for episode in group.episodes:
-            self._write(run_file.EpisodeLine(group=bare, episode=episode))
+            self._write(run_file.EpisodeLine(group=bare, episode=episode).importable())
             self._count += 1
 
     def _write(self, line: run_file.Line) -> None:

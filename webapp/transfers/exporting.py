@@ -43,7 +43,7 @@ def lines_of(run: Run, *, tokens: bool = True) -> Iterator[run_file.Line]:
     count = 0
     for episode in _episodes(run, tokens):
         count += 1
-        yield _episode_line(episode, tokens)
+        yield _episode_line(episode, tokens).importable()
     yield run_file.EndLine(episodes=count)
 
 
@@ -89,9 +89,6 @@ def _with_everything(episodes: QuerySet[Episode], tokens: bool) -> QuerySet[Epis
 
 def _episode_line(row: Episode, tokens: bool) -> run_file.EpisodeLine:
     episode = episode_record(row)
-    episode.metadata, episode.state = map(importable, (episode.metadata, episode.state))
-    for tool in episode.tools:
-        tool.parameters = importable(tool.parameters)
     episode.scores = [one.as_record() for one in sorted(row.scores.all(), key=lambda one: one.id)]
     advantages = sorted(row.advantages.all(), key=lambda one: one.turn)
     episode.advantages = [records.Advantage.model_validate(one, from_attributes=True) for one in advantages]
@@ -110,7 +107,6 @@ def _group(episode: Episode) -> records.Group | None:
     if (group := episode.group) is None:
         return None
     task = task_record(episode)
-    task.grading = importable(task.grading)
     plain = ("step", "split", "policy_version", "trained", "skip_reason")
     return records.Group(id=group.uuid, task=task, **{one: getattr(group, one) for one in plain})
 
