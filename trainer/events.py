@@ -18,14 +18,14 @@ from trainer.controls import Control
 from trainer.evaluation_config import parse_either
 
 
-class Server(Record):
+class VllmServer(Record):
     """The replicas of a vLLM server."""
 
     urls: list[Url] = []
     key: Key = Field("", repr=False)
 
     @classmethod
-    def at(cls, urls: list[str], key: str) -> "Server":
+    def at(cls, urls: list[str], key: str) -> "VllmServer":
         try:
             return cls(urls=list(dict.fromkeys(urls)), key=key)
         except ValidationError as error:
@@ -55,7 +55,7 @@ class Assignment(Record):
     """None for a model on the hub."""
     dataset_files: dict[str, Path] = {}
     """By dataset name. A name that is not here is a built-in dataset."""
-    server: Server = Server()
+    server: VllmServer = VllmServer()
     services: Services = Services()
     spent: float = 0
     """What the judges have cost in earlier attempts."""

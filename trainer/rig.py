@@ -10,7 +10,7 @@ import turnlens
 from trainer.chat import Chat
 from trainer.checkpoints import TrainedState
 from trainer.collect import Collector
-from trainer.events import Assignment, Emit, Event, Log, Progress, Server
+from trainer.events import Assignment, Emit, Event, Log, Progress, VllmServer
 from trainer.hub import download_model
 from trainer.judges import Judges
 from trainer.layouts.choice import choose_layout
@@ -124,7 +124,7 @@ class Rig:
         # vLLM will not start in memory that a warm-up has left in any rank's allocator.
         torch.cuda.empty_cache()
         self.ranks.meet()
-        server = self._server(resources) if self.ranks.is_main else Server(urls=[])
+        server = self._server(resources) if self.ranks.is_main else VllmServer(urls=[])
         kind = Replica if self.policy.has_adapter else FullWeightsReplica
         replicas = [kind(url, server.key, self.config.vllm.timeout_seconds) for url in server.urls]
         folder = self.assignment.weights_folder
@@ -135,7 +135,7 @@ class Rig:
         check_replicas(sampler, self.layout, self.ranks, prompt, self.context, self.emit)
         return sampler
 
-    def _server(self, resources: contextlib.ExitStack) -> Server:
+    def _server(self, resources: contextlib.ExitStack) -> VllmServer:
         if self.config.vllm.server != OWN_SERVER:
             return self.assignment.server
         self.emit(Progress(activity="Starting vLLM", done=0, total=self.config.steps))

@@ -36,7 +36,7 @@ from rollouts.maths.answers import stated_answers
 from rollouts.suite import read_suite
 from tests.support.transcripts import DETECTORS, call, transcript
 from trainer.config import RunConfig
-from webapp.commands.assignments import read_values
+from webapp.commands.config_files import read_values
 from webapp.transcripts import markup
 from webapp.transcripts.diffs import _diff_texts
 from webapp.transcripts.strips import main_argument

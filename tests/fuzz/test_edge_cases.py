@@ -20,7 +20,7 @@ from rollouts.rewards import Grade, Reward
 from rollouts.scoring import apply_reward
 from tests.fuzz import oracles, seeds
 from trainer.config import RunConfig
-from webapp.commands.assignments import read_values
+from webapp.commands.config_files import read_values
 from webapp.transcripts import markup
 
 HERMES = NATIVE_DIALECTS[0]

@@ -14,7 +14,7 @@ from tests.support.provider import Provider
 from tests.support.stack import scratch_home
 from trainer.config import RunConfig
 from trainer.manifest import MANIFEST, read_manifest
-from webapp.commands.assignments import read_values
+from webapp.commands.config_files import read_values
 from webapp.transfers.importing import import_file
 
 each_release = pytest.mark.parametrize("folder", sorted(STORED.iterdir()), ids=lambda folder: folder.name)

@@ -23,7 +23,7 @@ from tests.support.records import TINY, tiny_config
 from tests.support.stack import Stack, eventually, turnlens
 from tests.support.tiny import build_tiny_model
 from tests.support.training import model_logprobs
-from trainer.events import Server
+from trainer.events import VllmServer
 from trainer.failures import SamplerFailed, describe
 from trainer.samplers.vllm.own import COMMAND, own_server
 from trainer.samplers.vllm.replicas import FullWeightsReplica, Replica, Weights
@@ -102,7 +102,7 @@ def prompt_tokens(url):
 
 def test_a_server_that_never_answers_fails_the_run_with_that_cause(run):
     with silent_server() as url, pytest.raises(SamplerFailed) as failure:
-        run(SETTINGS | {"vllm.timeout_seconds": 0.2}, server=Server(urls=[url], key="hunter2"))
+        run(SETTINGS | {"vllm.timeout_seconds": 0.2}, server=VllmServer(urls=[url], key="hunter2"))
     assert describe(failure.value) == f"Sampling with vLLM failed: {url} did not answer (ReadTimeout)."
 
 
@@ -160,7 +160,7 @@ def test_a_server_with_another_model_or_a_wrong_key_is_refused(run, model, serve
     with pytest.raises(FieldRefusal, match="must serve the run's model"):
         run(SETTINGS, model_folder=tmp_path, server=server)
     with pytest.raises(SamplerFailed, match="401"):
-        run(SETTINGS, model_folder=model, server=Server(urls=server.urls, key="wrong"))
+        run(SETTINGS, model_folder=model, server=VllmServer(urls=server.urls, key="wrong"))
 
 
 @vllm

@@ -9,20 +9,21 @@ from typing import Any
 
 from rollouts import registry
 from rollouts.datasets import hub
-from rollouts.datasets.files import decode_text
 from rollouts.endpoints import Endpoint
 from rollouts.environment_servers import EnvironmentServer
 from rollouts.errors import Refusal, blame
 from rollouts.home import local_models
 from rollouts.mcp_servers import McpServer
 from rollouts.settings import Settings
-from trainer import preflight, presets
+from trainer import preflight
 from trainer.config import RunConfig
 from trainer.evaluation_config import EvaluationConfig
-from trainer.events import Assignment, Server, Services
+from trainer.events import Assignment, Services, VllmServer
 from trainer.manifest import MANIFEST, read_manifest
 from trainer.process import missing_training_libraries
 from trainer.settings import OWN_SERVER
+from webapp.commands.config_files import read_source, read_values, with_settings
+from webapp.commands.keys import secret
 
 _SECTIONS: dict[str, tuple[str, type[Settings]]] = {
     "endpoints": ("endpoint", Endpoint),
@@ -55,7 +56,7 @@ def evaluation_of(arguments: Namespace) -> Assignment:
     if whole and arguments.checkpoint:
         raise Refusal("--checkpoint goes with a preset or a file, not with another checkpoint")
     saved = read_manifest(checkpoint) if checkpoint else None
-    values, folder = (saved.config, Path.cwd()) if saved and whole else _read_source(arguments.source)
+    values, folder = (saved.config, Path.cwd()) if saved and whole else read_source(arguments.source)
     values = with_settings(values | ({"model": saved.config["model"]} if saved else {}), arguments.set)
     given = take_servers(values)
     config = EvaluationConfig.of(values)
@@ -84,30 +85,6 @@ def _resolved(config: RunConfig, given: dict[str, Any], folder: Path, checkpoint
         services=services,
         resume_from=checkpoint and checkpoint.resolve(),
     )
-
-
-def read_values(source: str, settings: list[str]) -> tuple[dict[str, Any], Path]:
-    """A preset or file with each `--set` applied, and the folder that paths in it are relative to."""
-    values, folder = _read_source(source)
-    return with_settings(values, settings), folder
-
-
-def with_settings(values: dict[str, Any], settings: list[str]) -> dict[str, Any]:
-    for setting in settings:
-        values = presets.override(values, _parse_setting(setting))
-    return values
-
-
-def secret(variable: str) -> str:
-    """Keys never stand in an argument, which every user of the machine could read, or in a file."""
-    if not (value := os.environ.get(variable, "")):
-        raise Refusal("a key is named by an environment variable, which must be set")
-    return value
-
-
-def key_of(arguments: Namespace) -> str:
-    with blame("--key-from"):
-        return secret(arguments.key_from) if arguments.key_from else ""
 
 
 def _services(config: RunConfig, given: dict[str, Any], folder: Path) -> Services:
@@ -144,42 +121,12 @@ def _model_folder(name: str, folder: Path) -> Path | None:
     return _find(name, folder) or local_models().get(name)
 
 
-def _server(name: str) -> Server:
+def _server(name: str) -> VllmServer:
     """With no database there are no registered names, so the replicas' URLs stand in their place."""
     if name in ("", OWN_SERVER):
-        return Server()
+        return VllmServer()
     with blame("vllm.server"):
-        return Server.at([url.strip() for url in name.split(",")], os.environ.get("VLLM_API_KEY", ""))
-
-
-def _read_source(source: str) -> tuple[dict[str, Any], Path]:
-    path = Path(source)
-    if source in presets.names() or (path.suffix.lower() != ".toml" and not path.is_file()):
-        return presets.load(source), Path.cwd()
-    return presets.expand(read_toml(source)), path.parent
-
-
-def read_toml(source: str) -> dict[str, Any]:
-    path = Path(source)
-    try:
-        return presets.parse_toml(decode_text(path.name, path.read_bytes()))
-    except OSError as error:
-        raise Refusal(f"cannot read {source}: {error.strerror}") from error
-    except ValueError as error:
-        raise Refusal(f"{source} is not valid TOML: {error}") from error
-
-
-def _parse_setting(assignment: str) -> dict[str, Any]:
-    key, equals, text = (part.strip() for part in assignment.partition("="))
-    if not key or not equals:
-        raise Refusal(f"--set {assignment}: expected key=value, such as steps=10")
-    try:
-        return {key: presets.parse_toml(f"value = {text}")["value"]}
-    except ValueError:
-        # Text needs no quotes, which a shell would take off anyway, and `.5` is a number here too.
-        with contextlib.suppress(ValueError):
-            return {key: float(text)}
-        return {key: text}
+        return VllmServer.at([url.strip() for url in name.split(",")], os.environ.get("VLLM_API_KEY", ""))
 
 
 def _find(name: str, folder: Path) -> Path | None:

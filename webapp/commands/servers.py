@@ -7,13 +7,13 @@ from typing import Any
 
 from rollouts.endpoints import Endpoint
 from rollouts.errors import Refusal, blame
-from trainer.events import Server
-from webapp.commands.assignments import key_of, secret
+from trainer.events import VllmServer
+from webapp.commands.keys import key_of, secret
 from webapp.stack.database import open_database
 
 
 def add_vllm(arguments: Namespace) -> None:
-    _add(arguments, Server.at(arguments.urls, key_of(arguments)).model_dump())
+    _add(arguments, VllmServer.at(arguments.urls, key_of(arguments)).model_dump())
 
 
 def add_endpoint(arguments: Namespace) -> None:

@@ -14,7 +14,8 @@ from rollouts.judging.panel import digest_of
 from rollouts.suite import Case, read_suite
 from rollouts.text import well_formed
 from trainer.config import MixEntry, RunConfig
-from webapp.commands.assignments import read_values, take_servers
+from webapp.commands.assignments import take_servers
+from webapp.commands.config_files import read_values
 from webapp.stack import say
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rollouts.errors import Refusal
-from webapp.commands.assignments import key_of, read_toml, with_settings
+from webapp.commands.config_files import read_toml, with_settings
+from webapp.commands.keys import key_of
 from webapp.stack import say
 
 

@@ -22,7 +22,7 @@ from webapp.servers.models import Server
 from webapp.servers.secrets import seal, unseal
 
 SETTINGS: dict[str, type[BaseModel]] = {
-    Server.Kind.VLLM: events.Server,
+    Server.Kind.VLLM: events.VllmServer,
     Server.Kind.ENDPOINT: Endpoint,
     Server.Kind.MCP: McpServer,
     Server.Kind.ENVIRONMENT: EnvironmentServer,
@@ -67,9 +67,9 @@ def resolve(kind: str, name: str) -> Any:
     return SETTINGS[kind].model_validate(server.settings | unseal(server.secrets, name))
 
 
-def vllm_server(name: str) -> events.Server:
+def vllm_server(name: str) -> events.VllmServer:
     with blame("vllm.server"):
-        return events.Server() if name in ("", OWN_SERVER) else resolve(Server.Kind.VLLM, name)
+        return events.VllmServer() if name in ("", OWN_SERVER) else resolve(Server.Kind.VLLM, name)
 
 
 def services_of(config: RunConfig) -> events.Services:

@@ -16,7 +16,7 @@ import httpx
 
 from rollouts.errors import FieldRefusal
 from trainer.config import RunConfig
-from trainer.events import Server
+from trainer.events import VllmServer
 from trainer.failures import SamplerFailed
 
 COMMAND = "TURNLENS_VLLM"
@@ -35,7 +35,7 @@ def serve_command() -> list[str]:
 
 
 @contextlib.contextmanager
-def own_server(config: RunConfig, model: Path, dtype: str, context: int, gpus: int) -> Iterator[Server]:
+def own_server(config: RunConfig, model: Path, dtype: str, context: int, gpus: int) -> Iterator[VllmServer]:
     key, urls = secrets.token_urlsafe(), []
     with contextlib.ExitStack() as stack:
         # One after another: each measures the free memory of its GPU as it starts.
@@ -47,7 +47,7 @@ def own_server(config: RunConfig, model: Path, dtype: str, context: int, gpus: i
             stack.callback(_stop, process)
             urls.append(f"http://127.0.0.1:{port}")
             _wait_until_ready(process, urls[-1])
-        yield Server(urls=urls, key=key)
+        yield VllmServer(urls=urls, key=key)
 
 
 def _flags(config: RunConfig, dtype: str, context: int, port: int) -> list[str]:
