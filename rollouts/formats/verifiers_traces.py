@@ -17,6 +17,8 @@ STOPS = {
     "max_input_tokens": StopReason.CONTEXT_LIMIT,
     "max_total_tokens": StopReason.CONTEXT_LIMIT,
     "compaction_failed": StopReason.CONTEXT_LIMIT,
+    "setup_timeout": StopReason.INTERRUPTED,
+    "agent_timeout": StopReason.INTERRUPTED,
 }
 
 

@@ -103,6 +103,9 @@ class Relay:
             errors = [*episode.errors, *(error for one in episode.traces for error in one.errors)]
             raise Broken(f"{errors[-1].type}: {errors[-1].message}" if errors else "the policy never played")
         trace = traces[-1]
+        # verifiers would score it as it stands, but its clock ran while the rest of the batch was sampled.
+        if trace.is_timeout:
+            raise Broken(f"it ran into a time limit of verifiers: {trace.stop_condition}")
         if not trace.rewards or None in trace.rewards.values():
             raise Broken(f"verifiers gave it no reward, and stopped it with {trace.stop_condition}")
         return {

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -177,6 +178,15 @@ def test_only_its_key_and_json_are_taken(capitals):
     sent = [{"content": "{}"}, {"json": {}}, {"json": {"task": "absent"}}]
     answers = [httpx.post(f"{capitals}/start", headers=headers, trust_env=False, **one) for one in sent]
     assert [one.status_code for one in answers] == [415, 400, 409]
+
+
+def test_an_episode_that_runs_out_of_time_has_no_score(tmp_path):
+    with serving(tmp_path / "log", "capitals", "--set", "env.agent.timeout.rollout=20") as url:
+        atlas = opened(url)
+        playing = Playthrough(atlas.tasks("eval")[0], atlas, HERMES, Limits())
+        time.sleep(25)
+        playing.take_turn("Lima")
+    assert (playing.episode.stop_reason, "agent_timeout" in playing.episode.state["error"]) == ("error", True)
 
 
 def test_a_second_conversation_is_no_score(tmp_path):

@@ -69,6 +69,8 @@ def main():
     write("ends", new_trace(short.question), traces=[], **failure)
     write("ends", played(short), **failure)  # The environment's finalize() raised.
     write("ends", played(short), errors=failure["errors"])  # A retry succeeded.
+    (late := played(short)).record_timeout("agent")
+    write("ends", late)
 
     trace, said = new_trace(fed.PLAYS[2].question), fed.chat(fed.PLAYS[2])
     sample(trace, said[:3], finish="tool_calls")
