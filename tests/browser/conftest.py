@@ -1,12 +1,12 @@
 """Real Chromium against a real stack, which shares the tests' database so that they can add to it."""
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.browser import installed_chromium
 from rollouts.home import home
 from tests.support.rows import empty_tables, make_member, make_project, make_run
 from tests.support.stack import Stack
@@ -14,8 +14,6 @@ from webapp.accounts.actions import sign_in_path
 from webapp.runs.actions import cancel
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-# The shell is the same engine without the browser's own windows, which cost a second for each context.
-BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 
 expect.set_options(timeout=60_000)
 
@@ -32,7 +30,7 @@ def stack(tiny_model, django_db_blocker):
 @pytest.fixture(scope="module")
 def chromium():
     """Not for the whole session: Playwright's event loop would still be running in other tests."""
-    found = next(filter(None, map(shutil.which, BROWSERS)), None)
+    found = installed_chromium()
     with sync_playwright() as playwright:
         if found is None and not Path(playwright.chromium.executable_path).exists():
             missing = pytest.fail if os.environ.get("CI") else pytest.skip
