@@ -20,6 +20,9 @@ VIEWERS = 100
 EVENTS_PER_SECOND = 20
 SECONDS = 20
 
+Moment = tuple[int, float]
+"""An event's number, and a time."""
+
 
 def delivery_times(run: Run, base_url: str, cookie: str) -> list[float]:
     """Seconds from commit to arrival, for every event and viewer."""
@@ -31,28 +34,31 @@ async def _measure(run: Run, address: str, cookie: str) -> list[float]:
     sockets = [
         await connect(address, additional_headers={"Cookie": cookie}, proxy=None) for _ in range(VIEWERS)
     ]
-    last = run.last_event + EVENTS_PER_SECOND * SECONDS
-    committed, arrivals = await asyncio.gather(
-        asyncio.to_thread(_produce, run), asyncio.gather(*(_watch(one, last) for one in sockets))
-    )
-    numbered = list(enumerate(committed, run.last_event + 1))
+    arrivals: list[list[Moment]] = [[] for _ in sockets]
+    async with asyncio.TaskGroup() as group:
+        watching = [group.create_task(_watch(*one)) for one in zip(sockets, arrivals, strict=True)]
+        committed = await asyncio.to_thread(_produce, run)
+        while not all(seen and seen[-1][0] >= committed[-1][0] for seen in arrivals):
+            await asyncio.sleep(0.05)
+        for task in watching:
+            task.cancel()
     return [
-        seen[bisect_left(seen, (number, 0.0))][1] - moment for seen in arrivals for number, moment in numbered
+        seen[bisect_left(seen, (number, 0.0))][1] - moment
+        for seen in arrivals
+        for number, moment in committed
     ]
 
 
-async def _watch(socket: ClientConnection, last: int) -> list[tuple[int, float]]:
-    """When each message came, beside the last event that it covers."""
-    seen: list[tuple[int, float]] = []
+async def _watch(socket: ClientConnection, seen: list[Moment]) -> None:
+    """Notes the last event that each message covers, and when it came."""
     async with socket:
-        while not seen or seen[-1][0] < last:
+        while True:
             number = re.search(rb"\d+", await socket.recv(decode=False))
             assert number
             seen.append((int(number[0]), time.monotonic()))
-    return seen
 
 
-def _produce(run: Run) -> list[float]:
+def _produce(run: Run) -> list[Moment]:
     """Each second: a group of episodes, a step, and the rest progress and log lines."""
     job = Job.objects.create(
         project_id=run.project_id, run=run, kind="train", queue="none", status="finished"
@@ -72,6 +78,8 @@ def _produce(run: Run) -> list[float]:
                 jobs.log(job, f"line {count}")
             else:
                 jobs.change(job, done=count)
-            committed.append(time.monotonic())
+            # Read, not counted: the workers' scans are events of the run too.
+            number = Run.objects.values_list("last_event", flat=True).get(id=run.id)
+            committed.append((number, time.monotonic()))
     connection.close()
     return committed
