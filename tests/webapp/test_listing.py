@@ -173,6 +173,31 @@ def test_search_reads_every_field_literally_in_any_case(page, run, text, field, 
         search.index_some()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "result", "text", "match"),
+    [
+        (json.dumps({"command": 'grep -n "_golden" a.py'}), "", 'GREP -n "_golden"', 'grep -n "_golden"'),
+        (json.dumps({"command": 'grep -n "_golden" a.py'}), "", '-n \\"_golden', '-n \\"_golden'),
+        (json.dumps({"edits": [{"new": "if a:\n\treturn b"}]}), "", "a:\n\treturn", "a: \treturn"),
+        (json.dumps({"code": "if a:\r\n    return b"}), "", "a:     return", "a:     return"),
+        (json.dumps({"pattern": "\\d+\\n", "nul": "\0"}), "", "\\d+\\n", "\\d+\\n"),
+        (json.dumps({"city": "Łódź 東京 🙂"}), "", "ŁÓDŹ 東京 🙂", "Łódź 東京 🙂"),
+        ('{"broken": "a\\"b', "", 'a\\"b', 'a\\"b'),
+        ('{"half": "\\ud83d found"}', "", "d found", "d found"),
+        ("", "\x1b[31mFAILED\x1b[0m test_a\r\nnext", "failed test_a next", "FAILED test_a next"),
+    ],
+)
+def test_search_finds_text_as_the_page_shows_it(page, run, arguments, result, text, match):
+    turn = Turn(index=0, tool_calls=[ToolCall(name="run", arguments=arguments, result=result)])
+    wanted = episode(turns=[turn], scores=[])
+    ingest(run, episodes=[wanted, episode("other")])
+    for _ in range(2):
+        ((strip, snippet),) = page.get(f"/runs/{run.id}/episodes", {"q": text}).context["rows"]
+        assert (strip.episode.uuid, snippet.match) == (wanted.id, match)
+        search.index_some()
+    assert run.episodes.filter(search.written_by_policy(text)).count() == bool(arguments)
+
+
 def test_pages_cover_the_list_once_and_the_count_stops(page, run, facts, monkeypatch):
     monkeypatch.setattr(listing, "PAGE_SIZE", 10)
     monkeypatch.setattr(listing, "COUNT_LIMIT", 20)

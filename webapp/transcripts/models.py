@@ -86,6 +86,9 @@ class Episode(models.Model):
     superseded = models.BooleanField(default=False, help_text="A resumed run repeated its step.")
     metadata = models.JSONField(default=dict)
     created_at = models.DateTimeField(db_default=Now())
+    stands_for = models.FloatField(
+        db_default=1, help_text="Episodes: itself, and its share of those that thinning has deleted."
+    )
 
     # What lists filter and sort by. Ingest derives these from the rows beside the episode.
     turn_count = models.IntegerField(default=0)

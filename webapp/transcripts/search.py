@@ -1,7 +1,8 @@
 """Case-insensitive substring search over an episode's request, reasoning, text, calls and results.
 
-`episode_text(id)`, a database function from this app's migrations, is that text in lower case. Matching it
-with LIKE is several times faster than ILIKE, which would fold every document again for every search.
+`episode_text(id)`, a database function from this app's migrations, is that text as a page shows it, in lower
+case: with no terminal escapes, with a space for each line break, and with JSON arguments unescaped too.
+Matching it with LIKE is several times faster than ILIKE, which would fold every document for every search.
 """
 
 import re
@@ -11,10 +12,10 @@ from typing import Any
 
 from django.core.exceptions import EmptyResultSet
 from django.db import connection
-from django.db.models import QuerySet
+from django.db.models import BooleanField, Exists, Func, OuterRef, Q, QuerySet, TextField, Value
 from django.db.models.expressions import RawSQL
 
-from webapp.transcripts.models import Episode
+from webapp.transcripts.models import Episode, ToolCall, Turn
 
 _INDEX_BATCH = 200
 _SAMPLE = 400
@@ -38,25 +39,27 @@ _WALK = """
 SELECT id FROM ({ordered} OFFSET 0) listed (id)
 WHERE coalesce(
     (SELECT text FROM transcripts_searchtext WHERE episode_id = listed.id), episode_text(listed.id)
-) LIKE fold_case(%s)
+) LIKE fold_case(as_shown(%s))
 LIMIT %s
 """
-_LOOK_UP = "SELECT episode_id FROM transcripts_searchtext WHERE text LIKE fold_case(%s)"
+_LOOK_UP = "SELECT episode_id FROM transcripts_searchtext WHERE text LIKE fold_case(as_shown(%s))"
 _SNIPPETS = """
 SELECT DISTINCT ON (episode_id) episode_id, turn, field, start - greatest(start - %(margin)s, 1),
-    substr(body, greatest(start - %(margin)s, 1), 2 * %(margin)s + length(%(text)s))
+    length(wanted), substr(shown, greatest(start - %(margin)s, 1), 2 * %(margin)s + length(wanted))
 FROM (
     SELECT episode_id, index, field, body FROM transcripts_turn, LATERAL (
         VALUES ('reasoning', reasoning), ('text', text), ('reply', message_text(replies))
     ) fields (field, body) WHERE episode_id = ANY(%(ids)s)
     UNION ALL
     SELECT episode_id, turn, field, body FROM transcripts_toolcall, LATERAL (
-        VALUES ('tool', name), ('arguments', arguments), ('result', result)
+        VALUES ('tool', name), ('arguments', arguments), ('arguments', unescaped(arguments)),
+            ('result', result)
     ) fields (field, body) WHERE episode_id = ANY(%(ids)s)
     UNION ALL
     SELECT e.id, NULL, 'request', request FROM transcripts_episode e
     JOIN transcripts_opening o ON o.id = e.opening_id WHERE e.id = ANY(%(ids)s)
-) fields (episode_id, turn, field, body), LATERAL strpos(fold_case(body), fold_case(%(text)s)) start
+) fields (episode_id, turn, field, body), as_shown(body) shown, as_shown(%(text)s) wanted,
+    strpos(fold_case(shown), fold_case(wanted)) start
 WHERE start > 0 ORDER BY episode_id, turn
 """
 
@@ -68,6 +71,17 @@ class Snippet:
     before: str
     match: str
     after: str
+
+
+class _Holds(Func):
+    """Whether a column has the text, by the rules of `episode_text`."""
+
+    template = "strpos(fold_case(as_shown(%(expressions)s))) > 0"
+    arg_joiner = ")), fold_case(as_shown("
+    output_field = BooleanField()
+
+    def __init__(self, column: str | Func, text: str) -> None:
+        super().__init__(column, Value(text))
 
 
 def index_some() -> int:
@@ -103,6 +117,24 @@ def among(episodes: QuerySet[Episode], ids: list[int]) -> QuerySet[Episode]:
     return episodes.filter(id__in=RawSQL("SELECT unnest(%s::bigint[])", [ids]))
 
 
+def turns_saying(text: str) -> QuerySet[Turn]:
+    """The turns with the text in their reasoning or their answer."""
+    return Turn.objects.filter(_Holds("reasoning", text) | _Holds("text", text))
+
+
+def calls_saying(text: str, *, results: bool = False) -> QuerySet[ToolCall]:
+    """The calls with the text in their arguments, or in their results too."""
+    unescaped = Func("arguments", function="unescaped", output_field=TextField())
+    written = _Holds("arguments", text) | _Holds(unescaped, text)
+    return ToolCall.objects.filter(written | _Holds("result", text) if results else written)
+
+
+def written_by_policy(text: str) -> Q:
+    """The condition that an episode has the text in what the policy wrote."""
+    own = {"episode": OuterRef("id")}
+    return Q(Exists(turns_saying(text).filter(**own))) | Q(Exists(calls_saying(text).filter(**own)))
+
+
 def snippets(episode_ids: Sequence[int], text: str) -> dict[int, Snippet]:
     """Each episode's first match, in its own case."""
     with connection.cursor() as cursor:
@@ -112,10 +144,10 @@ def snippets(episode_ids: Sequence[int], text: str) -> dict[int, Snippet]:
                 None if turn is None else turn + 1,
                 field,
                 body[:at],
-                body[at : at + len(text)],
-                body[at + len(text) :],
+                body[at : at + length],
+                body[at + length :],
             )
-            for episode_id, turn, field, at, body in cursor.fetchall()
+            for episode_id, turn, field, at, length, body in cursor.fetchall()
         }
 
 
