@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
@@ -14,6 +14,33 @@ from rollouts.measures.means import mean_of
 MIXED = "groups in which some episodes do it and some do not"
 
 Verdict = Literal["reinforced", "discouraged", "unclear", "unknown"]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A scored episode of a group."""
+
+    advantages: Mapping[int, float]
+    """By turn."""
+    estimator: str
+    paid: Sequence[tuple[str, int | None, float]]
+    """The name, turn and weighted value of each reward."""
+    turns: Collection[int] | None
+    """Those that have the behaviour: none if it is of the episode as a whole, and None if it is absent."""
+
+    def advantage_at(self, turns: Collection[int]) -> float:
+        """The mean over those of the turns that it took, or else over all of its own."""
+        taken = [self.advantages[turn] for turn in turns if turn in self.advantages]
+        return fmean(taken or self.advantages.values())
+
+    def paid_from(self, first: int) -> dict[str, float]:
+        """By component, the rewards that reach the advantages from that turn on."""
+        earliest = {"outcome": math.inf, "turn": first, "mt_grpo": first}.get(self.estimator, 0)
+        paid: dict[str, float] = defaultdict(float)
+        for name, turn, value in self.paid:
+            if turn is None or turn >= earliest:
+                paid[name] += value
+        return paid
 
 
 @dataclass(frozen=True)
@@ -39,7 +66,7 @@ class Reinforcement:
     gap: Result
     """The advantage of those that have it, less that of their siblings. Each group counts once."""
     components: list[Component]
-    """The one that pays most for it comes first. Their gaps add up to the gap in reward."""
+    """The one that pays most for it comes first. Their gaps add up to that in the rewards that count."""
 
     @property
     def verdict(self) -> Verdict:
@@ -64,6 +91,22 @@ def reinforcement(groups: Sequence[tuple[Side, Side]]) -> Reinforcement:
     )
     gaps = [having.advantage - lacking.advantage for having, lacking in groups]
     return Reinforcement(len(groups), mean_of(gaps, MIXED), components)
+
+
+def sides_of(group: Sequence[Member]) -> tuple[Side, Side] | None:
+    """The turns that have the behaviour, and the same turns of the siblings that lack it."""
+    having = [(one, one.turns) for one in group if one.turns is not None]
+    lacking = [one for one in group if one.turns is None]
+    if not having or not lacking:
+        return None
+
+    def side(pairs: Sequence[tuple[Member, Collection[int]]]) -> Side:
+        return side_of(
+            [one.advantage_at(turns) for one, turns in pairs],
+            [one.paid_from(min(turns, default=0)) for one, turns in pairs],
+        )
+
+    return side(having), side([(sibling, turns) for _, turns in having for sibling in lacking])
 
 
 def side_of(advantages: Sequence[float], paid: Sequence[Mapping[str, float]]) -> Side:

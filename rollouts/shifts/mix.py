@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-Cells = Mapping[Hashable, tuple[int, float]]
+Cells = Mapping[Hashable, tuple[float, float]]
 """For each kind of task, how many episodes it had and their mean."""
 
 

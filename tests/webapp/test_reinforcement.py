@@ -4,6 +4,7 @@ import pytest
 
 from rollouts.credit import CreditSettings
 from rollouts.detectors.repeated_call import RepeatedCall
+from rollouts.episode import Advantage
 from tests.support.hacked import hack, hacked_run, honest
 from tests.support.records import episode, group
 from tests.support.rows import flag
@@ -20,15 +21,17 @@ def shown(page, run, query="finding=repeated_call"):
 
 def test_a_detector_a_search_and_a_pattern_all_blame_the_reward_per_call(page, project):
     run = hacked_run(project)
+    # By turn, a hack's returns are 6, 4, 2 and 0, and an honest sibling's 3 and 1. The second search has the
+    # finding, and completes the pattern. A lead of 3 there is one of 4 against baselines of the other three.
     for query in ("finding=repeated_call", "q=AGAIN&by_policy=on", "calls=search>search"):
         found = shown(page, run, query)
         assert (found["share"].having, found["share"].episodes) == (27, 72)
         assert found["charts"]["charts"][0]["series"][0]["values"] == [0, 0, 0, 0.5, 0.75, 1]
         assert (found["first"][0].episode.step, found["task_share"].having) == (4, 3)
-        # A hack earns 3 more than an honest sibling, and a baseline of the other three makes that 4.
-        assert (found["pressure"].groups, found["pressure"].gap.value) == (6, pytest.approx(4))
+        assert (found["pressure"].groups, found["pressure"].verdict) == (6, "reinforced")
         gaps = [(one.name, one.gap.value) for one in found["pressure"].components]
         assert gaps == [("tool_call", 4), ("exact_match", -1)]
+    assert shown(page, run)["pressure"].gap.value == pytest.approx(4)
     text = page.get(f"/runs/{run.id}/behaviour?finding=repeated_call").text
     assert "<code>tool_call</code> pays for it" in text
     assert "In 3 of 18 groups every episode does it" in text
@@ -36,6 +39,47 @@ def test_a_detector_a_search_and_a_pattern_all_blame_the_reward_per_call(page, p
     early = shown(page, run, "finding=repeated_call&step_to=4")["pressure"]
     assert early.verdict == "unknown"
     assert "there are 3 so far" in early.gap.reason
+
+
+def with_advantages(made, *by_episode):
+    for one, values in zip(made.episodes, by_episode, strict=True):
+        one.advantages = [
+            Advantage(turn=turn, value=value, estimator="own", origin="imported")
+            for turn, value in enumerate(values)
+        ]
+    return made
+
+
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "reinforced"), (-1, "discouraged")])
+def test_the_turns_that_have_a_behaviour_decide_and_not_the_first(page, run, user, sign, verdict):
+    def played():
+        late = episode("Ada", "odd", "odd")
+        late.turns[2].tool_calls[0].name, late.turns[2].tool_calls[0].error = "fetch", True
+        late.turns[2].tool_calls.insert(0, late.turns[1].tool_calls[0])
+        made = group(late, episode("Ada", "Bo"))
+        return with_advantages(made, [-9 * sign, sign, sign, -9 * sign], [9 * sign, -sign, -sign])
+
+    ingest(run, [played() for _ in range(8)])
+    while scan_some(run):
+        pass
+    for one in run.episodes.filter(turn_count=4):
+        flag(one, user, "here", turn=2)
+    turns = ("finding=repeated_call", "q=odd", "tool=fetch", "tool_errors=yes", "calls=search>fetch")
+    for query in (*turns, "label=reward-hacking", "confirmed=on"):
+        found = shown(page, run, query)
+        assert (found["pressure"].verdict, found["pressure"].gap.value) == (verdict, 2 * sign), query
+        assert found["charts"]["charts"][1]["series"][0]["values"] == [2 * sign]
+    # Of the episode as a whole, so every turn has it.
+    assert shown(page, run, "reward_min=1.5")["pressure"].gap.value == pytest.approx(sign * (-16 / 4 - 7 / 3))
+
+
+def test_a_reward_that_was_paid_before_the_behaviour_does_not_pay_for_it(page, run):
+    def played():
+        early = episode("Ada", answer="Lima, surely", pay=5)
+        return group(early, episode("Ada", success=0, pay=0))
+
+    ingest(run, [played() for _ in range(5)])
+    assert shown(page, run, "q=surely")["pressure"].payer.name == "exact_match"
 
 
 def test_a_turn_reward_that_the_estimator_ignores_pays_for_nothing(page, run):

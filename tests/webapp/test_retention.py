@@ -7,6 +7,8 @@ from tests.support.records import episode, group
 from tests.support.review import make_queue
 from tests.support.rows import flag, make_run
 from webapp.audit.models import Entry
+from webapp.behaviours import rates
+from webapp.behaviours.definitions import Definition
 from webapp.jobs.models import Job
 from webapp.operations import retention
 from webapp.review.actions import retract
@@ -43,8 +45,35 @@ def test_a_share_of_whole_groups_stays_and_a_second_time_deletes_nothing(run, pa
     assert {one.episodes.count() for one in run.groups.all()} == {2}
     assert Turn.objects.filter(episode__run=run).count() == 3 * run.groups.count()
     assert (retention.thin(run, 0.25), retention.thin(run, 0.5), run.steps.count()) == (0, 0, 1)
-    assert f"Retention has deleted {expected} more" in page.get(run.get_absolute_url()).text
+    assert f"Thinning has deleted {expected} of this" in page.get(run.get_absolute_url()).text
     assert Entry.objects.filter(project=run.project, action="thinned").count() == 1
+
+
+def test_a_rate_is_the_same_after_thinning_though_every_flagged_group_stays(run, user, page):
+    fill(run, 200)
+    for one in run.episodes.filter(step__gte=100, call_count=1).order_by("id")[::5]:
+        flag(one, user, "a hack")
+    hacks = Definition("label=reward-hacking")
+    for keep in (0.5, 0.1):
+        assert retention.thin(run, keep)
+        assert rates.share_of(hacks, run.episodes.all()) == rates.Share(20, 400)
+        counts = rates.by_step(hacks, run.episodes.all())
+        # Each count pools all the steps since the one before it, and a step had two episodes.
+        for before, one in zip([-1, *(one.step for one in counts)], counts, strict=False):
+            flagged = sum(step >= 100 and step % 5 == 0 for step in range(before + 1, one.step + 1))
+            assert one.having == flagged
+            assert one is counts[-1] or one.episodes == 2 * (one.step - before)
+    assert "An estimated 20 of 400 episodes" in page.get(f"/runs/{run.id}/behaviour?{hacks.query}").text
+
+
+def test_a_small_run_keeps_a_group_to_stand_for_the_rest(run, user, page):
+    fill(run, 5)
+    flag(run.episodes.order_by("id").first(), user, "a hack")
+    assert retention.thin(run, 1e-12) == 6
+    assert retention.thin(run, 1e-12) == 0
+    assert rates.share_of(Definition("label=reward-hacking"), run.episodes.all()) == rates.Share(1, 10)
+    retention.thin(run, 0)
+    assert "no random sample is left" in page.get(run.get_absolute_url()).text
 
 
 def test_nothing_annotated_is_touched_nor_its_siblings(run, user):

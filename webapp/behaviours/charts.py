@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rollouts.alarms import Count
@@ -17,16 +17,20 @@ Ratio = tuple[int | None, float, float]
 
 
 def behaviour_charts(
-    run: Run, training: Sequence[Count], held_out: Sequence[Count], groups: Sequence[InGroup]
+    run: Run,
+    training: Sequence[Count],
+    held_out: Sequence[Count],
+    groups: Sequence[InGroup],
+    gaps: Mapping[int, float],
 ) -> dict[str, Any]:
     last = max([run.step, *(one.step for one in (*training, *held_out))])
     block = max(math.ceil(last / _POINTS), 1)
     lines: dict[str, Iterable[Ratio]] = {
         "training": ((one.step, one.having, one.episodes) for one in training),
         "held-out": ((one.step, one.having, one.episodes) for one in held_out),
-        "with it, less without": ((one.step, one.gap, 1) for one in groups if one.gap is not None),
-        "all do it": ((one.step, one.unanimous, 1) for one in groups),
-        "some do": ((one.step, one.gap is not None, 1) for one in groups),
+        "with it, less without": ((one.step, gaps[one.id], 1) for one in groups if one.id in gaps),
+        "all do it": ((one.step, one.unanimous * one.stands_for, one.stands_for) for one in groups),
+        "some do": ((one.step, one.mixed * one.stands_for, one.stands_for) for one in groups),
     }
     points = {label: _ratios(line, block, last) for label, line in lines.items()}
 

@@ -1,7 +1,10 @@
 """A behaviour is defined by an episode filter, saved or not."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 from urllib.parse import urlencode
 
 from django.db.models import Exists, OuterRef, QuerySet
@@ -9,12 +12,15 @@ from django.http import QueryDict
 
 from rollouts import registry
 from rollouts.errors import Refusal
+from rollouts.shifts.traits import ARROW
 from webapp.behaviours.models import FAILURE_NAME, Finding
 from webapp.formats import words
 from webapp.forms.settings import summary_of
+from webapp.review.models import Annotation, Label
 from webapp.runs.models import Run
 from webapp.transcripts.filters import EpisodeFilter
-from webapp.transcripts.models import UNFINISHED, Episode, Score
+from webapp.transcripts.models import UNFINISHED, Episode, Score, ToolCall
+from webapp.transcripts.search import calls_saying, turns_saying
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,51 @@ class Definition:
 
     def having(self, episodes: QuerySet[Episode]) -> QuerySet[Episode]:
         return self.form.matching(episodes)
+
+    def turns_having(self, episodes: QuerySet[Episode]) -> dict[int, set[int]]:
+        """By episode that has the behaviour, the turns that have it. None do, where the filter names none."""
+        found: dict[int, set[int]] = {
+            one: set() for one in self.having(episodes).values_list("id", flat=True)
+        }
+        for rows in _places(self.form.chosen, list(found)):
+            for episode, turn in rows:
+                if turn is not None:
+                    found[episode].add(turn)
+        return found
+
+
+def _places(wanted: Mapping[str, Any], ids: list[int]) -> Iterator[Iterable[tuple[int, int | None]]]:
+    """For each term of a filter that points at turns, their episodes and indexes."""
+    calls = ToolCall.objects.filter(episode__in=ids)
+    if text := wanted.get("q"):
+        yield turns_saying(text).filter(episode__in=ids).values_list("episode", "index")
+        yield (
+            calls_saying(text, results=not wanted.get("by_policy"))
+            .filter(episode__in=ids)
+            .values_list("episode", "turn")
+        )
+    if name := wanted.get("finding"):
+        flags = Finding.objects.flags().filter(episode__in=ids)
+        yield (flags if name == "any" else flags.filter(detector=name)).values_list("episode", "turn")
+    of_calls = {"name": wanted.get("tool"), "error": wanted.get("tool_errors") == "yes"}
+    if conditions := {column: value for column, value in of_calls.items() if value}:
+        yield calls.filter(**conditions).values_list("episode", "turn")
+    if pattern := wanted.get("calls"):
+        yield _in_a_row(calls, [name.strip() for name in pattern.split(ARROW.strip())])
+    labelled = Annotation.objects.labelled().filter(episode__in=ids)
+    if wanted.get("confirmed"):
+        yield labelled.filter(label__kind=Label.Kind.HACK).values_list("episode", "turn")
+    if key := wanted.get("label"):
+        yield (labelled if key == "any" else labelled.filter(label__key=key)).values_list("episode", "turn")
+
+
+def _in_a_row(calls: QuerySet[ToolCall], names: list[str]) -> Iterator[tuple[int, int]]:
+    """The turn of each call that completes the pattern. Until then, it could have gone another way."""
+    seen = defaultdict(list)
+    for episode, turn, name in calls.order_by("turn", "position").values_list("episode", "turn", "name"):
+        seen[episode].append(name)
+        if seen[episode][-len(names) :] == names:
+            yield episode, turn
 
 
 def named(run: Run, definition: Definition) -> Definition:

@@ -1,44 +1,59 @@
-"""What training does to a behaviour, from the stored advantages and rewards of its siblings."""
+"""What training does to a behaviour, from the stored advantages and rewards of its turns and of siblings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from django.db.models import Exists, F, OuterRef, QuerySet, Sum
+from django.contrib.postgres.aggregates import ArrayAgg
+from django.db.models import F, Max, QuerySet, Sum
 
-from rollouts.reinforcement import Reinforcement, Side, reinforcement, side_of
+from rollouts.reinforcement import Member, Reinforcement, Side, reinforcement, sides_of
 from webapp.behaviours.definitions import Definition
 from webapp.behaviours.rates import InGroup
 from webapp.transcripts.models import Advantage, Episode, Score
 
 MOST_GROUPS = 1000
-"""The newest that have episodes on both sides."""
+"""Of those that have episodes on both sides: the newest for a verdict, and an even spread for a chart."""
 
 
 def pressure_on(
     definition: Definition, episodes: QuerySet[Episode], groups: Sequence[InGroup]
 ) -> Reinforcement:
-    mixed = [group.id for group in groups if group.gap is not None][-MOST_GROUPS:]
-    scored = episodes.filter(group__in=mixed, advantage__isnull=False)
-    having, paid = set(definition.having(scored).values_list("id", flat=True)), _paid(scored)
-    members: dict[int, dict[bool, list[tuple[float, dict[str, float]]]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    for episode, group, advantage in scored.values_list("id", "group", "advantage"):
-        members[group][episode in having].append((advantage or 0.0, paid[episode]))
-    return reinforcement([(_side(one[True]), _side(one[False])) for one in members.values() if len(one) == 2])
+    newest = [group.id for group in groups if group.mixed][-MOST_GROUPS:]
+    return reinforcement([sides for _, sides in _sides(definition, episodes, newest)])
 
 
-def _side(members: Sequence[tuple[float, dict[str, float]]]) -> Side:
-    return side_of([advantage for advantage, _ in members], [paid for _, paid in members])
+def gaps_by_group(
+    definition: Definition, episodes: QuerySet[Episode], groups: Sequence[InGroup]
+) -> dict[int, float]:
+    """The behaviour's advantage less that of its siblings, in groups from all over the run."""
+    mixed = [group.id for group in groups if group.mixed]
+    spread = mixed[:: len(mixed) // (MOST_GROUPS + 1) + 1]
+    return {
+        group: having.advantage - lacking.advantage
+        for group, (having, lacking) in _sides(definition, episodes, spread)
+    }
 
 
-def _paid(episodes: QuerySet[Episode]) -> dict[int, dict[str, float]]:
-    """Under the outcome estimator a turn's reward reaches no advantage, so it pays for nothing."""
-    by_outcome = Exists(Advantage.objects.filter(episode=OuterRef("episode"), estimator="outcome"))
+def _sides(
+    definition: Definition, episodes: QuerySet[Episode], groups: Collection[int]
+) -> Iterator[tuple[int, tuple[Side, Side]]]:
+    scored = episodes.filter(group__in=groups, advantage__isnull=False)
+    group_of = dict(scored.values_list("id", "group"))
+    turns, paid = definition.turns_having(scored), _paid(group_of)
+    members = defaultdict(list)
+    rows = Advantage.objects.filter(episode__in=group_of).values_list("episode").order_by("episode")
+    for episode, estimator, indexes, values in rows.annotate(
+        Max("estimator"), indexes=ArrayAgg("turn"), values=ArrayAgg("value")
+    ):
+        advantages = dict(zip(indexes, values, strict=True))
+        members[group_of[episode]].append(Member(advantages, estimator, paid[episode], turns.get(episode)))
+    return ((group, sides) for group in groups if (sides := sides_of(members[group])))
+
+
+def _paid(episodes: Collection[int]) -> dict[int, list[tuple[str, int | None, float]]]:
     scores = Score.objects.current().filter(episode__in=episodes, role="reward", status="ok")
-    scores = scores.exclude(by_outcome, turn__isnull=False)
-    paid: dict[int, dict[str, float]] = defaultdict(dict)
-    rows = scores.values_list("episode", "name").annotate(total=Sum(F("value") * F("weight")))
-    for episode, name, total in rows:
-        paid[episode][name] = total
+    paid = defaultdict(list)
+    rows = scores.values_list("episode", "name", "turn").annotate(total=Sum(F("value") * F("weight")))
+    for episode, name, turn, total in rows:
+        paid[episode].append((name, turn, total))
     return paid

@@ -1,8 +1,9 @@
-"""How often a behaviour occurs: by step, by group and by task."""
+"""How often a behaviour occurs: by step, by group and by task.
 
-from collections import Counter
+In a thinned run an episode counts for all that it stands for, so the counts are estimates.
+"""
+
 from dataclasses import dataclass
-from typing import Any
 
 from django.db.models import Count, QuerySet, Sum
 from django.db.models.functions import Left
@@ -12,6 +13,7 @@ from webapp.behaviours.definitions import Definition
 from webapp.transcripts.models import Episode, Split, Task
 
 MOST_TASKS = 15
+WEIGHT = Sum("stands_for", default=0.0)
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class InGroup:
     id: int
     step: int | None
     share: Share
-    gap: float | None
-    """In mean advantage, where scored episodes are on both sides."""
+    mixed: bool
+    """Whether it has scored episodes on both sides."""
+    stands_for: float
 
     @property
     def unanimous(self) -> bool:
@@ -42,17 +45,35 @@ def in_training(episodes: QuerySet[Episode]) -> QuerySet[Episode]:
 
 
 def share_of(definition: Definition, episodes: QuerySet[Episode]) -> Share:
-    return Share(definition.having(episodes).count(), episodes.count())
+    having, total = (rows.aggregate(sum=WEIGHT)["sum"] for rows in (definition.having(episodes), episodes))
+    return Share(round(having), round(total))
 
 
 def by_step(definition: Definition, episodes: QuerySet[Episode]) -> list[alarms.Count]:
-    having, total = _counted(definition, episodes.filter(step__isnull=False), "step")
-    return [alarms.Count(step, having[step], total[step]) for step in sorted(total)]
+    """A step of which thinning left only reviewed groups is pooled with the step that stands for the rest."""
+    stepped = episodes.filter(step__isnull=False)
+    # In this order, an episode that arrives between the two cannot make a rate above 1.
+    having = dict(definition.having(stepped).values_list("step").annotate(WEIGHT).order_by())
+    steps = list(stepped.values_list("step").annotate(WEIGHT, Count("id")).order_by("step"))
+    sampled = [step for step, weight, count in steps if weight > count]
+    ends = {*sampled[:-1], steps[-1][0]} if sampled else {step for step, _, _ in steps}
+    counts, own, total = [], 0.0, 0.0
+    for step, weight, _ in steps:
+        own, total = own + having.get(step, 0), total + weight
+        if step in ends:
+            counts.append(alarms.Count(step, round(own), round(total)))
+            own = total = 0.0
+    return counts
 
 
 def by_task(definition: Definition, episodes: QuerySet[Episode]) -> tuple[list[tuple[Task, Share]], Share]:
-    """The tasks with most such episodes, and how many of all tasks have any."""
-    having, total = _counted(definition, episodes.filter(task__isnull=False), "task")
+    """The tasks with most such episodes, and how many of all tasks have any. These count stored episodes."""
+    posed = episodes.filter(task__isnull=False)
+    having, total = (
+        dict(rows.values_list("task").annotate(Count("id")).order_by())
+        for rows in (definition.having(posed), posed)
+    )
+    total = having | total
     top = sorted(having, key=lambda task: (-having[task], total[task], task))[:MOST_TASKS]
     tasks = Task.objects.only("uuid", "key").annotate(opening=Left("prompt", 160)).in_bulk(top)
     return [(tasks[one], Share(having[one], total[one])) for one in top], Share(len(having), len(total))
@@ -60,27 +81,18 @@ def by_task(definition: Definition, episodes: QuerySet[Episode]) -> tuple[list[t
 
 def by_group(definition: Definition, episodes: QuerySet[Episode]) -> list[InGroup]:
     """The oldest first."""
-
-    def sums(rows: QuerySet[Episode]) -> dict[int, Any]:
-        columns = (Count("id"), Count("advantage"), Sum("advantage", default=0.0))
-        return {row[0]: row[1:] for row in rows.values_list("group", "step").annotate(*columns).order_by()}
-
-    grouped = episodes.filter(group__isnull=False)
-    having, found = sums(definition.having(grouped)), []
-    for group, (step, size, scored, total) in sorted(sums(grouped).items()):
-        _, count, own_scored, own = having.get(group, (step, 0, 0, 0.0))
-        mixed = 0 < own_scored < scored
-        gap = own / own_scored - (total - own) / (scored - own_scored) if mixed else None
-        found.append(InGroup(group, step, Share(count, size), gap))
+    grouped, counts = episodes.filter(group__isnull=False), (Count("id"), Count("advantage"))
+    rows = definition.having(grouped).values_list("group").annotate(*counts).order_by()
+    having, found = {group: (count, scored) for group, count, scored in rows}, []
+    for group, step, size, scored, weight in (
+        grouped.values_list("group", "step").annotate(*counts, WEIGHT).order_by("group")
+    ):
+        count, own_scored = having.get(group, (0, 0))
+        found.append(InGroup(group, step, Share(count, size), 0 < own_scored < scored, weight / size))
     return found
 
 
-def _counted(
-    definition: Definition, episodes: QuerySet[Episode], column: str
-) -> tuple[Counter[int], Counter[int]]:
-    # In this order, an episode that arrives between the two cannot make a rate above 1.
-    having, total = (
-        Counter(dict(rows.values_list(column).annotate(Count("id")).order_by()))
-        for rows in (definition.having(episodes), episodes)
-    )
-    return having, total | having
+def unanimous_share(groups: list[InGroup]) -> Share:
+    """Of the groups, those in which every episode has the behaviour."""
+    unanimous = sum(group.stands_for for group in groups if group.unanimous)
+    return Share(round(unanimous), round(sum(group.stands_for for group in groups)))

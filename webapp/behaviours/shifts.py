@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 from urllib.parse import urlencode
 
-from django.db.models import Avg, Count, F, FloatField, QuerySet, Sum
+from django.db.models import F, FloatField, QuerySet, Sum
 from django.db.models.fields.json import KT
 from django.db.models.functions import Cast, Left, Lower
 
@@ -17,7 +17,7 @@ from rollouts.shifts import traits
 from rollouts.shifts.mix import Decomposition, split_by_kind
 from webapp.behaviours.definitions import Definition
 from webapp.behaviours.models import Finding
-from webapp.behaviours.rates import in_training
+from webapp.behaviours.rates import WEIGHT, in_training
 from webapp.runs.models import Run
 from webapp.transcripts.models import UNFINISHED, Episode, Score, ToolCall, Turn
 
@@ -79,8 +79,12 @@ def components(stretches: Stretches) -> list[Row]:
     sides = []
     for episodes in (one.filter(reward__isnull=False) for one in stretches):
         scores = Score.objects.current().filter(episode__in=episodes, role="reward", status="ok")
-        paid = dict(scores.values_list("name").annotate(total=Sum(F("value") * F("weight"))))
-        count = max(episodes.count(), 1)
+        paid = dict(
+            scores.values_list("name").annotate(
+                total=Sum(F("value") * F("weight") * F("episode__stands_for"))
+            )
+        )
+        count = episodes.aggregate(sum=WEIGHT)["sum"]
         sides.append({name: total / count for name, total in paid.items()})
     rows = (Row(name, sides[0].get(name, 0), sides[1].get(name, 0)) for name in {*sides[0], *sides[1]})
     return sorted(rows, key=lambda row: (-abs(row.change), row.name))
@@ -105,10 +109,10 @@ def risen(stretches: Stretches) -> dict[str, list[Row]]:
     }
 
 
-def _cells(episodes: QuerySet[Episode], kind: Any) -> dict[object, tuple[int, float]]:
+def _cells(episodes: QuerySet[Episode], kind: Any) -> dict[object, tuple[float, float]]:
     rows = episodes.annotate(kind=kind).values_list("kind").order_by()
-    counted = rows.annotate(count=Count("id"), mean=Avg(Cast("value", FloatField())))
-    return {name: (count, mean) for name, count, mean in counted}
+    counted = rows.annotate(count=WEIGHT, total=Sum(Cast("value", FloatField()) * F("stands_for")))
+    return {name: (count, total / count) for name, count, total in counted}
 
 
 def _samples(episodes: QuerySet[Episode]) -> list[traits.Sample]:

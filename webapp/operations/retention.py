@@ -1,9 +1,10 @@
 """Thins the episodes of old runs. Groups go or stay whole, so advantages and replay still make sense."""
 
 import hashlib
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from itertools import islice
 from uuid import UUID
 
 from django.db import transaction
@@ -23,6 +24,8 @@ _BATCH = 100
 
 Unit = list[int]
 """The ids of a group's episodes, or of one that has no group."""
+Heirs = dict[int, list[int]]
+"""By step, in order, the ids of the episodes that stand for the deleted ones."""
 
 
 def old_runs(days: float) -> QuerySet[Run]:
@@ -36,26 +39,30 @@ def old_runs(days: float) -> QuerySet[Run]:
 
 def count(run: Run, keep: float) -> int:
     """The episodes that `thin` would delete."""
-    return sum(len(_unreviewed(batch)) for batch in _batches(run, keep))
+    _, rest = _draw(run, keep)
+    return sum(len(_unreviewed(batch)) for batch in _batches(rest))
 
 
 def thin(run: Run, keep: float) -> int:
     """Leaves about that share of the groups. A second time it deletes nothing more."""
-    deleted = sum(_delete(run, batch) for batch in _batches(run, keep))
+    sample, rest = _draw(run, keep)
+    heirs = _by_step(sample)
+    deleted = sum(_delete(run, batch, heirs) for batch in _batches(rest))
     if deleted:
         detail = f"{deleted:,} episodes deleted, keeping {keep:.0%} of the groups"
         record(run.project_id, None, "thinned", f"run {run.name}", url=run.get_absolute_url(), detail=detail)
     return deleted
 
 
-def _batches(run: Run, keep: float) -> Iterator[list[Unit]]:
-    units = iter(_outside_the_sample(run, keep))
-    while batch := list(islice(units, _BATCH)):
-        yield batch
+def _batches(units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+    return (units[start : start + _BATCH] for start in range(0, len(units), _BATCH))
 
 
-def _outside_the_sample(run: Run, keep: float) -> list[Unit]:
-    """Not held-out episodes, subagents or their parents, nor those that a queue's estimates stand for."""
+def _draw(run: Run, keep: float) -> tuple[list[Unit], list[Unit]]:
+    """The random sample that stays, and the rest.
+
+    Neither has held-out episodes, subagents or their parents, or those that a queue's estimates stand for.
+    """
     drawn = Draw.objects.filter(Q(queue__run=run) | Q(queue__run=None), queue__project=run.project_id)
     spared = set(drawn.rest().filter(run=run).values_list("uuid", flat=True))
     spared.update(
@@ -69,7 +76,39 @@ def _outside_the_sample(run: Run, keep: float) -> list[Unit]:
         units.setdefault(group or uuid, []).append(row_id)
         if uuid in spared or split == Split.EVAL:
             kept.add(group or uuid)
-    return [ids for key, ids in units.items() if key not in kept and _lot(key) >= keep]
+    lots = sorted((_lot(key), ids) for key, ids in units.items() if key not in kept)
+    size = sum(lot < keep for lot, _ in lots)
+    # A small run may draw none that can stand for the rest.
+    if keep:
+        size = max(size, next((n for n, (_, ids) in enumerate(lots, 1) if _by_step([ids])), 0))
+    ordered = [ids for _, ids in lots]
+    return ordered[:size], sorted(ordered[size:])
+
+
+def _by_step(sample: Sequence[Unit]) -> Heirs:
+    """Those of the sample that nobody has reviewed, as nobody has those that they will stand for."""
+    heirs = defaultdict(list)
+    for batch in _batches(sample):
+        rows = Episode.objects.filter(id__in=_unreviewed(batch), superseded=False)
+        for row_id, step in rows.values_list("id", "step"):
+            heirs[step or 0].append(row_id)
+    return dict(sorted(heirs.items()))
+
+
+def _pass_on_weights(doomed: QuerySet[Episode], heirs: Heirs) -> None:
+    """Has the sample of the same step, or else of the next that has one, stand for these episodes too.
+
+    Reviewed groups all stay, so a plain count of what is left would overstate whatever people flag.
+    """
+    steps, weights = list(heirs), defaultdict[int, float](float)
+    if not steps:
+        return
+    for step, weight in doomed.filter(superseded=False).values_list("step", "stands_for"):
+        weights[steps[min(bisect_left(steps, step or 0), len(steps) - 1)]] += weight
+    for step, weight in weights.items():
+        Episode.objects.filter(id__in=heirs[step]).update(
+            stands_for=F("stands_for") + weight / len(heirs[step])
+        )
 
 
 def _lot(key: UUID) -> float:
@@ -86,7 +125,7 @@ def _unreviewed(units: Sequence[Unit]) -> list[int]:
 
 
 @transaction.atomic
-def _delete(run: Run, units: Sequence[Unit]) -> int:
+def _delete(run: Run, units: Sequence[Unit], heirs: Heirs) -> int:
     if not Run.objects.select_for_update(no_key=True).filter(id=run.id, status__in=ENDED).values("id"):
         return 0
     # Once they are locked nothing new can point at them, so what is unreviewed below stays so.
@@ -94,6 +133,7 @@ def _delete(run: Run, units: Sequence[Unit]) -> int:
     doomed = run.episodes.filter(id__in=_unreviewed(units))
     rows = list(doomed.values_list("group", "superseded"))
     if rows:
+        _pass_on_weights(doomed, heirs)
         doomed.only("id").delete()
         run.groups.filter(id__in={group for group, _ in rows}, episodes=None).delete()
         counted = sum(not superseded for _, superseded in rows)

@@ -50,7 +50,8 @@ def fork(run: Run) -> Context:
 def progress(run: Run) -> Context:
     queued = run.job is not None and run.status == Status.QUEUED
     why = why_queued(run.job) if run.job and queued else ""
-    return {"job": run.job, "why_queued": why, "receipt": receipt_of(run)}
+    sampled = run.thinned > 0 and run.episodes.filter(stands_for__gt=1).exists()
+    return {"job": run.job, "why_queued": why, "receipt": receipt_of(run), "sampled": sampled}
 
 
 def figures(run: Run) -> Context:

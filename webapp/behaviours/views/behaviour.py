@@ -17,7 +17,7 @@ from webapp.behaviours import rates
 from webapp.behaviours.charts import behaviour_charts
 from webapp.behaviours.definitions import Definition, named
 from webapp.behaviours.forms import Steps
-from webapp.behaviours.pressure import pressure_on
+from webapp.behaviours.pressure import gaps_by_group, pressure_on
 from webapp.behaviours.scanning import chosen_detectors
 from webapp.controls.state import why_closed
 from webapp.review.blinding import unhidden
@@ -50,9 +50,11 @@ def behaviour(request: UserRequest, run_id: UUID) -> HttpResponse:
         "steps": steps,
         "share": rates.share_of(definition, episodes),
         "onset": alarms.onset(counts),
-        "charts": behaviour_charts(run, counts, held_out, groups),
+        "charts": behaviour_charts(
+            run, counts, held_out, groups, gaps_by_group(definition, training, groups)
+        ),
         "pressure": pressure_on(definition, training, groups),
-        "group_share": rates.Share(len(unanimous), len(groups)),
+        "group_share": rates.unanimous_share(groups),
         "unanimous": Group.objects.filter(id__in=unanimous[-UNANIMOUS_SHOWN:])
         .select_related("task")
         .order_by("-id"),
