@@ -7,6 +7,9 @@ from django.utils import timezone
 
 from tests.support.hacked import hacked_run, train
 from tests.support.rows import make_run
+from webapp.alarms import history
+from webapp.alarms.actions import withdraw
+from webapp.alarms.models import Alarm
 from webapp.alarms.watching import check
 from webapp.alarms.webhook import deliver_one
 from webapp.audit.models import Entry
@@ -78,6 +81,47 @@ def test_a_stored_run_gets_its_alarms_at_their_steps_and_wakes_nobody(page, proj
     }
     page.post(f"/projects/{project.id}/behaviours", {"name": "Again", "query": "q=again", "alarms": "on"})
     assert checked(run).get(query="q=again").text.startswith("Again rose")
+
+
+def resume_from(run, step):
+    recording.rewind(run, step)
+    withdraw(run, step)
+
+
+def test_an_alarm_of_superseded_steps_is_withdrawn_and_silences_no_later_one(page, project):
+    run = hacked_run(project, [0, 0, 0, 4], status="running")
+    assert checked(run).get().step == 4
+    resume_from(run, 3)
+    for step in (4, 5):
+        train(run, step, 0)
+    assert not checked(run)
+    assert "Alarm at step 4" not in page.get(run.get_absolute_url()).text
+    assert "Withdrawn, since step 4 was superseded" in page.get(f"/runs/{run.id}/behaviours").text
+    train(run, 6, 4)
+    assert checked(run).get(due_at__isnull=False).step == 6
+    resume_from(run, 6)
+    assert checked(run).get().step == 6
+
+
+def test_an_alarm_that_holds_again_is_the_same_one_and_stays_dismissed(project):
+    run = hacked_run(project, [0, 0, 0, 4], status="running")
+    first = checked(run).get()
+    run.alarms.update(dismissed=True)
+    resume_from(run, 3)
+    train(run, 4, 4)
+    assert checked(run).get(dismissed=True, due_at=None) == first
+    assert not Alarm.with_withdrawn.filter(run=run, withdrawn=True)
+
+
+def test_a_check_that_a_resume_overtakes_raises_nothing(project, monkeypatch):
+    run, signs = hacked_run(project, [0, 0, 0, 4], status="running"), history.signs
+
+    def overtaken(*arguments):
+        yield from signs(*arguments)
+        resume_from(run, 3)
+
+    monkeypatch.setattr(history, "signs", overtaken)
+    assert not checked(run)
 
 
 def test_the_webhook_gets_plain_text_and_is_tried_again_when_slack_says(page, project, slack):

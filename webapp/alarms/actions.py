@@ -23,6 +23,15 @@ def dismiss(alarm: Alarm, user: User, dismissed: bool) -> None:
 
 
 @transaction.atomic
+def withdraw(run: Run, after_step: int) -> None:
+    """Withdraw the alarms of the steps after this one, which are superseded, and check the run afresh."""
+    # This takes the run's lock, so a check under way has either raised its alarms or will see the new round.
+    announce(run.id, "alarm")
+    run.alarms.filter(step__gt=after_step).update(withdrawn=True, due_at=None)
+    Watch.objects.filter(run=watch_of(run).run_id).start_over()
+
+
+@transaction.atomic
 def set_pausing(run: Run, user: User, pauses: bool) -> None:
     note(run, user, "changed", "pauses at an alarm" if pauses else "goes on after an alarm")
     Watch.objects.filter(run=watch_of(run).run_id).update(pauses_for=user if pauses else None)

@@ -20,6 +20,7 @@ def settings_of(run: Run) -> dict[str, Any]:
         "alarm_settings": settings,
         "pauses_at_alarm": bool(asked and asked.pauses_for_id),
         "dismissed": run.alarms.filter(dismissed=True),
+        "withdrawn": Alarm.with_withdrawn.filter(run=run, withdrawn=True),
     }
 
 

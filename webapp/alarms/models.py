@@ -8,8 +8,13 @@ from webapp.accounts.models import Project, User
 from webapp.runs.models import Run
 
 
+class StandingAlarms(models.Manager["Alarm"]):
+    def get_queryset(self) -> models.QuerySet["Alarm"]:
+        return super().get_queryset().filter(withdrawn=False)
+
+
 class Alarm(models.Model):
-    """Each fires once in a run."""
+    """Each fires once in a run, unless it is withdrawn. Only `with_withdrawn` lists those that are."""
 
     class Kind(models.TextChoices):
         DIVERGENCE = "divergence", "Reward up, success down"
@@ -27,10 +32,14 @@ class Alarm(models.Model):
     text = models.TextField()
     created_at = models.DateTimeField(auto_now_add=True)
     dismissed = models.BooleanField(default=False)
+    withdrawn = models.BooleanField(default=False, help_text="Its step has been superseded.")
 
     due_at = models.DateTimeField(null=True, help_text="When to try the webhook next; null for never.")
     attempts = models.IntegerField(default=0)
     undelivered = models.TextField(blank=True, help_text="Why the webhook last failed.")
+
+    objects = StandingAlarms()
+    with_withdrawn = models.Manager()  # noqa: DJ012  (ruff takes it for a field)
 
     class Meta:
         ordering = ["step", "created_at"]
@@ -67,6 +76,7 @@ class Watch(models.Model):
     run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="watch")
     event = models.BigIntegerField(null=True, help_text="The run's last event at that check.")
     step = models.IntegerField(default=0)
+    checked_at = models.DateTimeField(null=True, help_text="Runs take turns, in the order of this.")
     round = models.IntegerField(
         default=0, help_text="Rises on starting over, which a check under way must not undo."
     )

@@ -43,7 +43,10 @@ def watch_of(run: Run) -> Watch:
 
 
 def check(run: Run) -> None:
-    watch, until = watch_of(run), history.scanned_until(run)
+    watch = watch_of(run)
+    # Read after the watch, so that the run is no older than the round.
+    run.refresh_from_db(fields=["status", "step", "last_event"])
+    until = history.scanned_until(run)
     running = run.status == Status.RUNNING
     found = [
         Alarm(project_id=run.project_id, run=run, kind=kind, query=query, **vars(sign))
@@ -52,7 +55,7 @@ def check(run: Run) -> None:
     ]
     known = set(run.alarms.values_list("kind", "query"))
     if new := [one for one in found if (one.kind, one.query) not in known]:
-        _raise(run, new, news=running or watch.live)
+        _raise(run, new, watch.round, news=running or watch.live)
     Watch.objects.filter(run=run, round=watch.round).update(
         event=run.last_event, step=until, live=running or (watch.live and until < run.step)
     )
@@ -65,19 +68,30 @@ def _checked(run: Run, watch: Watch) -> int:
 
 
 @transaction.atomic
-def _raise(run: Run, alarms: list[Alarm], *, news: bool) -> None:
+def _raise(run: Run, alarms: list[Alarm], round: int, *, news: bool) -> None:
     """An alarm in a run that was over before anyone looked, such as an import, wakes nobody."""
     job = jobs.locked(run.job) if run.job else None
     # This takes the run's lock, under which another worker's copy of the same alarm shows.
     announce(run.id, "alarm")
+    watch = Watch.objects.get(run=run)
+    if watch.round != round:
+        return  # what they were found in may have been superseded since
     known = set(run.alarms.values_list("kind", "query"))
-    alarms = [one for one in alarms if (one.kind, one.query) not in known]
+    alarms = [_reinstated(one) or one for one in alarms if (one.kind, one.query) not in known]
     for alarm in alarms:
-        alarm.due_at = timezone.now() if news else None
+        alarm.due_at = timezone.now() if news and not alarm.dismissed else None
         alarm.save()
         if job:
             jobs.log(job, f"Alarm at step {alarm.step}: {alarm.text}.")
-    asker = Watch.objects.get(run=run).pauses_for
-    if alarms and asker and (job or run).status == Status.RUNNING:
+    asker = watch.pauses_for
+    if asker and not all(one.dismissed for one in alarms) and (job or run).status == Status.RUNNING:
         with suppress(Refusal):
             pause(run, asker, occasion="at an alarm")
+
+
+def _reinstated(alarm: Alarm) -> Alarm | None:
+    """The withdrawn alarm that says just the same, to stand again. If it was dismissed, it still is."""
+    fields = {name: getattr(alarm, name) for name in ("run", "kind", "query", "step", "text")}
+    if same := Alarm.with_withdrawn.filter(**fields).first():
+        same.withdrawn, same.attempts, same.undelivered = False, 0, ""
+    return same
