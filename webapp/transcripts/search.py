@@ -15,7 +15,8 @@ from django.db import connection
 from django.db.models import BooleanField, Exists, Func, OuterRef, Q, QuerySet, TextField, Value
 from django.db.models.expressions import RawSQL
 
-from webapp.transcripts.models import Episode, ToolCall, Turn
+from webapp.transcripts.models import Episode, ToolCall, Turn, Unindexed
+from webapp.transcripts.pieces import pieces
 
 _INDEX_BATCH = 200
 _SAMPLE = 400
@@ -24,11 +25,9 @@ _COMMON = 0.05
 _LONGEST_WALK = 25_000
 _MARGIN = 60
 
-# As a plain subquery the batch could be chosen again for each row, and so pass its limit.
 _INDEX = """
 WITH batch AS MATERIALIZED (
-    SELECT episode_id FROM transcripts_unindexed u JOIN transcripts_episode e ON e.id = u.episode_id
-    WHERE e.stop_reason <> '' ORDER BY episode_id LIMIT %s FOR UPDATE OF u SKIP LOCKED
+    SELECT episode_id FROM transcripts_unindexed WHERE episode_id = ANY(%s) FOR UPDATE SKIP LOCKED
 ), taken AS (
     DELETE FROM transcripts_unindexed WHERE episode_id IN (SELECT episode_id FROM batch) RETURNING episode_id
 )
@@ -85,9 +84,11 @@ class _Holds(Func):
 
 
 def index_some() -> int:
-    """Index a batch of sealed episodes, and say how many there were."""
+    """Index one piece of the sealed episodes, and say how many there were."""
+    waiting = Unindexed.objects.exclude(episode__stop_reason="").order_by("episode_id")
+    ids = next(pieces(waiting.values_list("episode", flat=True)[:_INDEX_BATCH]), [])
     with connection.cursor() as cursor:
-        cursor.execute(_INDEX, [_INDEX_BATCH])
+        cursor.execute(_INDEX, [ids])
         return int(cursor.rowcount)
 
 
