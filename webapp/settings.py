@@ -52,6 +52,7 @@ INSTALLED_APPS = [
     "allauth.account",
     "allauth.socialaccount",
     "allauth.socialaccount.providers.openid_connect",
+    "django.forms",
     "ninja",
     "template_partials",
     "webapp.accounts",
@@ -86,6 +87,7 @@ MIDDLEWARE = [
 ]
 ROOT_URLCONF = "webapp.urls"
 APPEND_SLASH = False
+FORM_RENDERER = "django.forms.renderers.TemplatesSetting"
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",

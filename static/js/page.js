@@ -26,6 +26,17 @@ document.addEventListener("click", ({ target }) => {
   target.closest("[data-closes]")?.closest("dialog").close();
 });
 
+// The launch form goes along to another preset, so that what was typed is there on coming back.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-leaves]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  const values = { name: "left", value: link.dataset.leaves, formAction: link.href, hidden: true };
+  const button = document.getElementById("launch").appendChild(Object.assign(document.createElement("button"), values));
+  button.click();
+  button.remove();
+});
+
 document.addEventListener("htmx:afterSwap", ({ target }) => {
   if (target instanceof HTMLDialogElement && !target.open) target.showModal();
   if (target.matches("[data-field]")) target.parentElement.querySelector(".unfold")?.remove();

@@ -88,6 +88,12 @@ def test_rewards_are_switched_on_and_off(page, project):
     ("field", "value", "message"),
     [
         ("steps", "many", "whole number"),
+        ("steps", "1.000", "whole number"),
+        ("loss.clip_high", "0.28-", "Enter a number"),
+        ("optimizer.learning_rate", "1-e4", "Enter a number"),
+        ("rewards.tool_call.weight", "0,5", "Enter a number"),
+        ("rewards.tool_call.weight", "0_5", "Enter a number"),
+        ("thinking.targets", "1,500", "one number or two"),
         ("sampling.group_size", "1", "greater than or equal to 2"),
         ("rewards.tool_call.weight", "", "required"),
         ("model.name", "../../etc", "unknown model"),
@@ -129,6 +135,39 @@ def test_another_environment_keeps_what_was_typed_and_brings_its_rewards(page, p
     assert (form.errors, form["steps"].value(), form["name"].value()) == ({}, "many", "mine")
     assert (form["rewards.math_answer"].value(), form["rewards.retrieval"].value()) == (True, False)
     assert not project.runs.exists()
+
+
+def test_mistakes_of_every_stage_are_shown_at_once(page, project):
+    mistakes = {
+        "loss.clip_high": "0.28-",
+        "sampling.group_size": "1",
+        "curriculum.too_hard": "1",
+        "loss.mismatch_cap": "0.5",
+        "environment.passages": "people-train",
+    }
+    assert set(submit(page, **mistakes).context["form"].errors) == set(mistakes)
+    # The first would conflict only with the context's usual length, which nobody asked for.
+    sizes = {"sampling.max_new_tokens": "5000", "sampling.max_context": "8,192"}
+    assert list(submit(page, **sizes).context["form"].errors) == ["sampling.max_context"]
+    assert not project.runs.exists()
+
+
+def test_what_was_typed_is_there_after_a_look_at_another_environment_or_preset(page):
+    def send(form, preset="demo", **changes):
+        values = {field.name: field.value() for field in form}
+        values |= {"drafts": form.drafts, "environment.name": form.environment.title} | changes
+        sent = {key: value for key, value in values.items() if value is not None and value is not False}
+        return page.post(f"/launch?preset={preset}", sent).context["form"]
+
+    typed = {"rewards.tool_call.weight": "0,7", "rewards.retrieval": False, "steps": "7", "name": "mine"}
+    math = send(page.get("/launch").context["form"], show="math", **typed)
+    code = send(math, "code", left="demo", **{"rewards.math_answer.weight": "3"})
+    assert code.environment.title == "code"
+    assert code["steps"].value() == presets.load("code")["steps"]
+    math = send(code, left="code")
+    assert math["rewards.math_answer.weight"].value() == "3"
+    back = send(math, show="search")
+    assert {key: back[key].value() for key in typed} == typed
 
 
 def test_a_mapping_is_previewed_launched_and_dropped_with_its_file(page, project):

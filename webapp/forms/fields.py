@@ -24,9 +24,9 @@ def field_for(info: FieldInfo) -> forms.Field:
     if kind in (str, str | None):
         return forms.CharField(required=False, empty_value="" if kind is str else None)
     if kind in (int, int | None):
-        return forms.IntegerField(required=kind is int)
+        return WholeNumberField(required=kind is int)
     if kind in (float, float | None):
-        return forms.FloatField(required=kind is float)
+        return NumberField(required=kind is float)
     item = TypeAdapter(get_args(kind)[0]).json_schema().get("type") if get_origin(kind) is list else None
     return {"integer": NumbersField, "string": LinesField}.get(str(item), JsonField)(required=False)
 
@@ -45,11 +45,35 @@ class ProseField(forms.CharField):
         return (super().to_python(value) or "").replace("\r\n", "\n")
 
 
+class NumberField(forms.FloatField):
+    default_error_messages = {"invalid": "Enter a number, such as 0.5 or 1e-4."}
+
+    def to_python(self, value: Any) -> float | None:
+        # Python would read 0_5 as 5.
+        if "_" in str(value):
+            raise forms.ValidationError(self.error_messages["invalid"])
+        return super().to_python(value.replace("−", "-") if isinstance(value, str) else value)
+
+
+class WholeNumberField(forms.IntegerField):
+    default_error_messages = {"invalid": "Enter a whole number, in digits alone."}
+
+    def to_python(self, value: Any) -> int | None:
+        # Django would read 1.000, which is a thousand in much of the world, as 1.
+        if isinstance(value, str) and not re.fullmatch(r"\s*([+-]?\d+(\.0)?)?\s*", value):
+            raise forms.ValidationError(self.error_messages["invalid"])
+        return super().to_python(value)
+
+
 class NumbersField(forms.Field):
     def prepare_value(self, value: Any) -> Any:
         return ", ".join(map(str, value)) if isinstance(value, list) else value
 
     def to_python(self, value: Any) -> list[int]:
+        if found := re.search(r"(?<!\d)\d{1,3},\d{3}(?!\d)", value or ""):
+            raise forms.ValidationError(
+                f"{found[0]} could be one number or two. Put a space after a comma, and no comma in a number."
+            )
         try:
             return [int(word) for word in re.findall(r"[^\s,\[\]]+", value or "")]
         except ValueError:

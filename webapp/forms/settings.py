@@ -89,9 +89,10 @@ class SettingsForm(forms.Form):
         for key, message in problems.items():
             holders = (name for name in self.fields if f"{key}.".startswith(f"{name}."))
             holder = max(holders, key=len, default=None)
-            if holder is None or not self.has_error(holder):
-                part = key.removeprefix(holder or "").lstrip(".")
-                self.add_error(holder, f"{part}: {message}" if part and not part.isdigit() else message)
+            part = key.removeprefix(holder or "").lstrip(".")
+            text = f"{part}: {message}" if part and not part.isdigit() else message
+            if not (self.has_error(holder) if holder else text in self.non_field_errors()):
+                self.add_error(holder, text)
 
 
 class SuggestingField(forms.CharField):

@@ -1,6 +1,6 @@
 """The launch form, made from `RunConfig` and from the settings of whatever is registered."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from django import forms
@@ -8,6 +8,7 @@ from django.http import QueryDict
 from pydantic.fields import FieldInfo
 
 from rollouts import registry
+from rollouts.errors import FieldRefusal, Refusal
 from rollouts.home import local_models
 from rollouts.settings import Settings, columns_of, named_by
 from trainer import presets
@@ -17,14 +18,14 @@ from trainer.settings import OWN_SERVER, ModelSettings
 from webapp.accounts.models import Project
 from webapp.datasets.actions import dataset_names
 from webapp.datasets.picker import ColumnField, DatasetField
-from webapp.forms.fields import choice_of
+from webapp.forms.fields import NumberField, choice_of
 from webapp.forms.settings import Section, SettingsForm, SuggestingField, summary_of
 from webapp.judges.models import Judge
 from webapp.runs.configs import as_toml
 from webapp.servers.actions import names_of
 from webapp.servers.models import Server
 
-_NOT_SETTINGS = {"csrfmiddlewaretoken", "name", "experiment", "try", "show", "picker"}
+_NOT_SETTINGS = {"csrfmiddlewaretoken", "name", "experiment", "try", "show", "picker", "left", "drafts"}
 _SELDOM_USED = {"judging", "warm_up", "curriculum", "thinking", "vllm", "parallel", "mix"}
 _SWITCHED = ("strategies", "tools", "rewards", "judges", "detectors")
 _MIX_HELP = (
@@ -52,6 +53,7 @@ class LaunchForm(SettingsForm):
     top_settings: ClassVar[tuple[str, ...]] = ("steps", "seed")
     offers_monitors: ClassVar[bool] = False
     can_be_tried: ClassVar[bool] = True
+    parse: ClassVar[Callable[[Mapping[str, Any]], RunConfig]] = RunConfig.parse
 
     name = forms.CharField(required=False, help_text="Left empty, one is made up.")
     experiment = forms.CharField(required=False, help_text="Runs with the same one are listed together.")
@@ -61,6 +63,7 @@ class LaunchForm(SettingsForm):
         # The form would have no field for a plug-in that is gone, and so drop it unnoticed.
         check_names({**values, "judges": {}})
         super().__init__(values, data)
+        self.drafts = self.data.get("drafts", "")
         self._project, self._datasets = project, dataset_names(project)
         top = self.add_settings(RunConfig, without=RunConfig.model_fields.keys() - set(self.top_settings))
         self.run = Section("Run", fields=[self["name"], self["experiment"], *top])
@@ -105,13 +108,38 @@ class LaunchForm(SettingsForm):
         for key in [key for key in self.errors if self._is_off(key)]:
             del self.errors[key]
 
-    def values(self) -> dict[str, Any]:
+    def find_other_problems(self, check: Callable[[Mapping[str, Any]], None]) -> None:
+        """Checks the config again with each faulty number as it was at first, until nothing new turns up.
+
+        A config is checked in stages, and one mistake would hide those that the later stages find.
+        """
+        count = None
+        while count != (count := sum(map(len, self.errors.values()))):
+            faulty = [self[key] for key in self.errors if key in self.fields]
+            named = [one for one in faulty if isinstance(one.field, forms.CharField | forms.ChoiceField)]
+            replaced = {one.name: one.initial for one in faulty if one not in named}
+            try:
+                check(self.values(replaced | {one.name: one.data or "" for one in named}))
+            except FieldRefusal as refusal:
+                # A conflict with a value that nobody typed is no mistake.
+                problems = refusal.problems.items()
+                self.refuse(
+                    FieldRefusal(
+                        {k: text for k, text in problems if not any(one in text for one in replaced)}
+                    )
+                )
+            except Refusal as refusal:
+                self.refuse(refusal)
+
+    def values(self, in_place_of_faulty: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The config, as plain data."""
+        cleaned = {**self.cleaned_data, **(in_place_of_faulty or {})}
         flat: dict[str, Any] = {"environment.name": self.environment.title}
-        for key, value in self.cleaned_data.items():
+        for key in filter(cleaned.__contains__, self.fields):
+            value = cleaned[key]
             if key.partition(".")[0] in _SWITCHED and key.count(".") == 1:
                 flat |= {key: {}} if value else {}
-            elif not (key in _NOT_SETTINGS or self._is_off(key) or self._is_unmapped(key)):
+            elif not (key in _NOT_SETTINGS or self._is_off(key) or self._is_unmapped(key, value)):
                 flat[key] = value
         values = presets.override({}, flat)
         return values | {"detectors": self._changed_detectors(values.get("detectors", {}))}
@@ -120,8 +148,8 @@ class LaunchForm(SettingsForm):
         section, *rest = key.split(".")
         return section in _SWITCHED and len(rest) > 1 and not self.cleaned_data.get(f"{section}.{rest[0]}")
 
-    def _is_unmapped(self, key: str) -> bool:
-        return isinstance(self.fields[key], ColumnField) and self.cleaned_data[key] is None
+    def _is_unmapped(self, key: str, value: Any) -> bool:
+        return isinstance(self.fields[key], ColumnField) and value is None
 
     def _changed_detectors(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """A config names only those that do not run as they would by themselves."""
@@ -168,7 +196,7 @@ class LaunchForm(SettingsForm):
                 continue
             switch, version = self._switch(key, usually=False), choice_of([one.number for one in versions])
             version.label, version.initial = "version", versions[0].number
-            weight = forms.FloatField(label="weight", initial=1.0, help_text="What a grade of 1 pays.")
+            weight = NumberField(label="weight", initial=1.0, help_text="What a grade of 1 pays.")
             if self.is_bound and f"{key}.version" not in self.data:  # it was written while the form was open
                 self.data = self.data.copy()  # type: ignore[attr-defined]
                 self.data.update({f"{key}.version": str(version.initial), f"{key}.weight": "1.0"})
@@ -208,8 +236,3 @@ def with_environment(values: Mapping[str, Any], name: str | None) -> Mapping[str
         "environment": {"name": name},
         "rewards": {one: {"weight": usual[one]} for one in usual},
     }
-
-
-def carried_over(form: LaunchForm) -> dict[str, Any]:
-    """What was typed into it, valid or not, that does not depend on the environment."""
-    return {one.name: one.value() for one in form if not one.name.startswith(("environment.", "rewards."))}

@@ -96,6 +96,11 @@ def evaluate(
     return run
 
 
+def check(project: Project, author: User, config: RunConfig) -> None:
+    """Refuses what a launch would refuse in this config, and queues nothing."""
+    _checked(Run(project=project), author, config, trial=False)
+
+
 def _queue_with_origin(run: Run, author: User, config: RunConfig, experiment: str) -> None:
     try:
         if run.parent and run.fork_step is not None:

@@ -3,7 +3,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from django.http import Http404, HttpResponse, QueryDict
+from django.http import Http404, HttpResponse
 from django.shortcuts import get_object_or_404, redirect, render
 from django.views.decorators.http import require_GET, require_http_methods, require_POST
 
@@ -18,9 +18,9 @@ from webapp.controls.state import config_at
 from webapp.datasets.picker import Picker, forget_outdated_mappings, keep_new_datasets
 from webapp.jobs.models import Status
 from webapp.judges import tallies
-from webapp.judges.references import as_references
-from webapp.runs import launching
-from webapp.runs.forms import LaunchForm, carried_over, with_environment
+from webapp.judges.references import as_references, expanded
+from webapp.runs import drafts, launching
+from webapp.runs.forms import LaunchForm, with_environment
 from webapp.runs.lineage import config_to_fork
 from webapp.runs.models import Run
 from webapp.runs.views.home import run_ids
@@ -110,9 +110,10 @@ def launch_form(
     data = request.POST.copy()
     problems = FieldRefusal(keep_new_datasets(project, request.user, data, request.FILES))
     forget_outdated_mappings(data)
+    if "show" in data or "left" in data:
+        form = drafts.switched(partial(kind, project), values, context.get("preset", ""), data)
+        return _page(request, project, form, context)
     form = kind(project, with_environment(values, data.get("environment.name")), data)
-    if "show" in data:
-        return _page(request, project, _switched(project, values, form, data), context)
     form.full_clean()
     form.refuse(problems)
     if "picker" in data:
@@ -121,6 +122,10 @@ def launch_form(
         if run.kind != Run.Kind.TRIAL:
             return redirect(run)
         context |= {"trial": run, "skips_warm_up": form.cleaned_data["warm_up.demonstrations"]}
+    else:
+        form.find_other_problems(
+            lambda given: launching.check(project, request.user, kind.parse(expanded(project, given)))
+        )
     return _page(request, project, form, context)
 
 
@@ -134,15 +139,6 @@ def _started(form: LaunchForm, start: Callable[..., Run]) -> Run | None:
     except Refusal as refusal:
         form.refuse(refusal)
         return None
-
-
-def _switched(
-    project: Project, values: Mapping[str, Any], earlier: LaunchForm, data: QueryDict
-) -> LaunchForm:
-    """The form for another environment, with all else as it was typed."""
-    form = type(earlier)(project, with_environment(values, data.get("show")))
-    form.initial.update(carried_over(earlier))
-    return form
 
 
 def _picker(request: UserRequest, form: LaunchForm, key: str) -> HttpResponse:
