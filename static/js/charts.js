@@ -35,9 +35,9 @@ function smoothed(values, weight) {
   });
 }
 
-function columns(chart) {
+function columns(chart, smoothing) {
   if (!chart.series.length) return [[]];
-  const table = ({ axis, values, sparse }) => [data.axes[axis], sparse ? values : smoothed(values, +slider.value)];
+  const table = ({ axis, values, sparse }) => [data.axes[axis], sparse ? values : smoothed(values, smoothing)];
   return uPlot.join(chart.series.map(table));
 }
 
@@ -85,19 +85,21 @@ function offerSteps(plot, { metric }) {
   });
 }
 
-/** Away from the cursor, a series' latest value. Under it, the nearest, which may be another step's. */
-function legendValue(plot, value, series, row) {
-  if (row == null) return format(plot.data[series].findLast((one) => one != null));
-  return value == null || row === plot.cursor.idx ? format(value) : `${format(value)} at ${plot.data[0][row]}`;
+/** A value as it was measured, however the line is smoothed: the latest, or else the nearest to the cursor. */
+function legendValue(plot, [steps, values], row) {
+  if (row == null) return format(values.findLast((one) => one != null));
+  return values[row] == null || row === plot.cursor.idx ? format(values[row]) : `${format(values[row])} at ${steps[row]}`;
 }
 
-function seriesOptions({ label, sparse }, index) {
+function seriesOptions(drawn, { label, sparse }, index) {
+  const value = (plot, _, series, row) => legendValue(plot, [drawn.measured[0], drawn.measured[series]], row);
   const stroke = colour(`series-${index % 9}`);
   const few = (plot, series) => plot.data[series].filter((one) => one != null).length < (sparse ? 60 : 2);
-  return { label, stroke, value: legendValue, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };
+  return { label, stroke, value, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };
 }
 
-function makePlot(chart, figure) {
+function makePlot(chart, drawn) {
+  const { figure } = drawn;
   const grid = { stroke: colour("line"), width: 1 };
   const axis = { stroke: colour("muted"), grid, ticks: { show: false }, font: "11px system-ui, sans-serif" };
   const wholeSteps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]);
@@ -110,12 +112,12 @@ function makePlot(chart, figure) {
       y: { range: (_, low, high) => (chart.share || low == null ? [0, 1] : uPlot.rangeNum(Math.min(low, 0), high || 0.1 * !low, 0.1, true)) },
     },
     axes: [{ ...axis, size: 24, incrs: wholeSteps }, { ...axis, size: 46, space: 26, values: (_, ticks) => ticks.map(format) }],
-    series: [{ label: board.dataset.across, value: (_, step) => (step == null ? "latest" : format(step)) }, ...chart.series.map(seriesOptions)],
+    series: [{ label: board.dataset.across, value: (_, step) => (step == null ? "latest" : format(step)) }, ...chart.series.map((one, index) => seriesOptions(drawn, one, index))],
     legend: { markers: { width: 0, fill: (plot, series) => plot.series[series].stroke() } },
     cursor: { y: false, sync: { key: "steps" }, drag: { x: Boolean(menu), setScale: false } },
     hooks: { draw: [drawMarks], setSelect: [(plot) => offerSteps(plot, chart)] },
   };
-  return new uPlot(options, columns(chart), figure);
+  return new uPlot(options, columns(chart, +slider.value), figure);
 }
 
 function makeFigure(title) {
@@ -130,12 +132,13 @@ function draw({ anew = false } = {}) {
   for (const { title } of data.charts) if (!plots.has(title)) plots.set(title, { figure: makeFigure(title) });
   for (const chart of data.charts) {
     const drawn = plots.get(chart.title);
+    drawn.measured = columns(chart, 0);
     const labels = JSON.stringify(chart.series.map(({ label }) => label));
     if (drawn.labels === labels && !anew) {
-      drawn.plot.setData(columns(chart));
+      drawn.plot.setData(columns(chart, +slider.value));
     } else {
       drawn.plot?.destroy();
-      Object.assign(drawn, { labels, plot: makePlot(chart, drawn.figure) });
+      Object.assign(drawn, { labels, plot: makePlot(chart, drawn) });
     }
   }
   document.getElementById("thinning").textContent =

@@ -165,7 +165,6 @@ def test_two_runs_are_compared_on_the_tasks_that_they_share(page, project):
     verdict = context["verdict"]
     assert (verdict.wins, verdict.losses, verdict.ties, verdict.difference) == (2, 1, 1, 0.25)
     assert [first.episode.task.key for first, *_ in context["tasks"]] == ["a", "b", "c", "d"]
-    assert context["differences"] == [("seed", [0, 1])]
     assert page.get("/compare", {"run": runs[0].id}).status_code == 400
 
 

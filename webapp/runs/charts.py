@@ -85,7 +85,7 @@ def run_charts(run: Run, *, headline_only: bool) -> dict[str, Any]:
 
 def comparison_charts(runs: Sequence[Run], names: Sequence[str]) -> dict[str, Any]:
     curves = {f"training-{index}": training_curves(run) for index, run in enumerate(runs)}
-    curves |= {f"held_out-{index}": held_out_curves(run, ["success"]) for index, run in enumerate(runs)}
+    curves |= {f"held_out-{index}": _held_out_success(run) for index, run in enumerate(runs)}
     wanted = [
         ("Held-out success", "held_out", "success"),
         ("Training reward", "training", "reward"),
@@ -106,7 +106,23 @@ def comparison_charts(runs: Sequence[Run], names: Sequence[str]) -> dict[str, An
         if any(metric in curves[f"{kind}-{n}"]["metrics"] for n in range(len(runs)))
     ]
     axes = {name: one["step"] for name, one in curves.items()}
-    return {"charts": charts, "axes": axes, "marks": [], "block": 1, "last": max(run.step for run in runs)}
+    marks = [
+        mark | {"text": f"{name}: {mark['text']}"}
+        for run, name in zip(runs, names, strict=True)
+        for mark in marks_of(run)
+        if mark["kind"] == "change"
+    ]
+    last = max([run.step for run in runs] + [step for steps in axes.values() for step in steps[-1:]])
+    block = max(one.get("block", 1) for one in curves.values())
+    return {"charts": charts, "axes": axes, "marks": marks, "block": block, "last": last}
+
+
+def _held_out_success(run: Run) -> dict[str, Any]:
+    """An evaluation's stands at the step of its checkpoint. Its own steps number its conditions."""
+    curves = held_out_curves(run, ["success"])
+    if run.kind == Run.Kind.EVALUATION:
+        curves["step"] = [run.fork_step or 0 for _ in curves["step"]]
+    return curves
 
 
 def _label(chart: Chart, name: str) -> str:

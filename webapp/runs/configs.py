@@ -1,5 +1,6 @@
 """Stored configs, as people read them."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from trainer.config import RunConfig
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
@@ -19,7 +20,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def differences(configs: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[Any]]]:
     """Each setting that is not the same in all, with its value in each."""
     flat = [dict(flatten(config)) for config in configs]
-    rows = ((key, [config.get(key) for config in flat]) for key in sorted(set().union(*flat)))
+    keys = set().union(*flat)
+    # An empty table is a row of its own only if no config has anything in it, as for a tool with no settings.
+    tables = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
+    rows = ((key, [config.get(key) for config in flat]) for key in sorted(keys))
+    rows = (
+        (key, values)
+        for key, values in rows
+        if key not in tables or any(one not in ({}, None) for one in values)
+    )
     return [(key, values) for key, values in rows if any(value != values[0] for value in values)]
 
 

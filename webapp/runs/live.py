@@ -19,6 +19,7 @@ from webapp.live.pages import Changes, Region
 from webapp.review.blinding import hidden_episodes
 from webapp.review.models import Annotation
 from webapp.runs.charts import run_charts
+from webapp.runs.history import changes_in, reward_changes
 from webapp.runs.models import Run
 from webapp.runs.waiting import why_queued
 from webapp.transcripts.models import Episode, Split
@@ -61,7 +62,8 @@ def figures(run: Run) -> Context:
         return {}
     later = last.metrics if last != first else {}
     held_out = [(name, first.metrics[name], later.get(name)) for name in _HELD_OUT if name in first.metrics]
-    return {"first_eval": first, "last_eval": last, "held_out": held_out}
+    changes = [step for step in reward_changes([run]).get(run.id, ()) if first.step < step <= last.step]
+    return {"first_eval": first, "last_eval": last, "held_out": held_out, "reward_changes": changes}
 
 
 def newest_groups(run: Run, changes: Changes | None = None, *, hidden: Hidden) -> Context:
@@ -131,6 +133,7 @@ _TABS = {
     "behaviours": (Part("coverage", _SCANS, coverage),),
     "controls": (Part("steering", {"control", "status"}, steering),),
     "details": (
+        Part("changes", {"control", "status"}, lambda run: {"config_changes": changes_in(run)}),
         Part("system", {"system"}),
         Part("checkpoints", {"checkpoint", "status"}, checkpoints),
         Part("log", {"log"}, partial(log, lines=2000), new_log_lines, merge=True),

@@ -19,6 +19,7 @@ from webapp.jobs.models import Job, Status, Worker
 from webapp.live.pages import Region, render_regions
 from webapp.review.models import Annotation
 from webapp.runs import actions
+from webapp.runs.history import reward_changes
 from webapp.runs.models import Experiment, Run
 from webapp.runs.sparklines import reward_sparklines, success_sparklines
 from webapp.runs.waiting import why_queued
@@ -110,11 +111,13 @@ def _rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     waiting = Job.objects.filter(run__in=runs, kind=Job.Kind.TRAIN, status=Status.QUEUED)
     queued = {job.run_id: why_queued(job) for job in waiting}
     alarms = list(Alarm.objects.filter(run__in=runs, dismissed=False))
+    changes = reward_changes(runs)
     return [
         {
             "run": run,
             "alarms": [alarm for alarm in alarms if alarm.run_id == run.id],
             "reward": rewards.get(run.id),
+            "reward_changes": [step for step in changes.get(run.id, ()) if 1 < step <= run.step],
             "success": successes.get(run.id),
             "flags": flags.get(run.id, 0),
             "why_queued": queued.get(run.id),
