@@ -38,6 +38,13 @@ class Run(models.Model):
     config = models.JSONField(default=dict, help_text="A RunConfig, with every default written out.")
     system = models.JSONField(default=dict, help_text="Device, dtype and library versions.")
     parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="forks")
+    ancestor = models.ForeignKey(
+        "self",
+        models.SET_NULL,
+        null=True,
+        related_name="+",
+        help_text="The nearest that is left, once its parent has been deleted.",
+    )
     fork_step = models.IntegerField(
         null=True, help_text="Of the parent's checkpoint. It outlasts the parent."
     )
@@ -119,6 +126,18 @@ class Eval(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["run", "step"], name="eval_once")]
+
+
+class SupersededStep(models.Model):
+    """The figures of a `Step` or an `Eval` that was played again. Those tables hold only what is current."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="superseded_steps")
+    split = models.CharField(max_length=8, help_text="train for a step, and eval for an evaluation.")
+    step = models.IntegerField()
+    attempt = models.IntegerField(null=True, help_text="Null where that is not known.")
+    seconds = models.FloatField()
+    episodes = models.IntegerField(null=True, help_text="Of an evaluation.")
+    metrics = models.JSONField()
 
 
 class Checkpoint(models.Model):

@@ -1,15 +1,16 @@
 """What trainers report about runs. Each action can be repeated without harm."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from django.db import transaction
 from django.db.models.functions import Greatest
 
+from webapp.alarms.actions import withdraw
 from webapp.cleaning import clean_json
 from webapp.controls.state import reward_changes, summaries_at
 from webapp.live.actions import announce
 from webapp.runs.curves import close_spans
-from webapp.runs.models import Run, Step
+from webapp.runs.models import Eval, Run, Step, SupersededStep
 from webapp.transcripts.actions import supersede
 
 
@@ -76,10 +77,34 @@ def record_system(run: Run, system: Mapping[str, str]) -> None:
 def rewind(run: Run, kept: int | None) -> None:
     """Set aside what will be repeated: all after the checkpoint of step `kept`, or else everything."""
     first_repeated = 0 if kept is None else kept + 1
-    run.steps.filter(number__gte=first_repeated).delete()
-    run.spans.filter(last__gte=first_repeated).delete()
-    run.evals.filter(step__gte=first_repeated).delete()
+    set_aside_figures(run, first_repeated)
     run.checkpoints.filter(step__gte=first_repeated).delete()
     supersede(run, first_repeated)
     Run.objects.filter(id=run.id).update(step=(step := kept or run.fork_step or 0))
     announce(run.id, "step", step)
+
+
+@transaction.atomic
+def set_aside_figures(run: Run, first_step: int) -> None:
+    """Mark the figures from this step on as superseded."""
+    keep_superseded(run.steps.filter(number__gte=first_step), run.evals.filter(step__gte=first_step))
+    clear_figures(run, first_step)
+
+
+def keep_superseded(steps: Iterable[Step], evals: Iterable[Eval]) -> None:
+    """Copy figures that are about to be replaced."""
+    rows = [_superseded(one, split="train", step=one.number, attempt=one.attempt) for one in steps]
+    rows += [_superseded(one, split="eval", step=one.step, episodes=one.episodes) for one in evals]
+    SupersededStep.objects.bulk_create(rows, batch_size=1000)
+
+
+def _superseded(row: Step | Eval, **fields: object) -> SupersededStep:
+    return SupersededStep(run_id=row.run_id, seconds=row.seconds, metrics=row.metrics, **fields)
+
+
+def clear_figures(run: Run, first_step: int) -> None:
+    """Take the figures from this step on off the charts, and withdraw the alarms of those steps."""
+    run.steps.filter(number__gte=first_step).delete()
+    run.spans.filter(last__gte=first_step).delete()
+    run.evals.filter(step__gte=first_step).delete()
+    withdraw(run, first_step - 1)

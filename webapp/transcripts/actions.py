@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from uuid import UUID
 
 from django.db import transaction
-from django.db.models import Exists, F, Max, OuterRef, Q
+from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet
 
 from rollouts import episode as records
 from rollouts.episode import StopReason
@@ -43,13 +43,20 @@ def supersede(run: Run, first_step: int) -> None:
 
 
 def supersede_episodes(run: Run, uuids: Sequence[UUID]) -> None:
-    """With each group that has no other."""
-    episodes = run.episodes.filter(uuid__in=uuids)
-    count = episodes.filter(superseded=False).update(superseded=True)
-    current = Episode.objects.filter(group=OuterRef("id"), superseded=False)
-    run.groups.filter(id__in=episodes.values("group")).exclude(Exists(current)).update(superseded=True)
-    Run.objects.filter(id=run.id).update(episode_count=F("episode_count") - count)
-    announce(run.id, "superseded")
+    set_superseded(run, run.episodes.filter(uuid__in=uuids), True)
+
+
+def set_superseded(run: Run, episodes: QuerySet[Episode], superseded: bool) -> None:
+    """Mark episodes as superseded, or as current again. A group is superseded when all its episodes are."""
+    changed = run.episodes.filter(
+        id__in=list(episodes.exclude(superseded=superseded).values_list("id", flat=True))
+    )
+    if count := changed.update(superseded=superseded):
+        current = Episode.objects.filter(group=OuterRef("id"), superseded=False)
+        run.groups.filter(id__in=changed.values("group")).update(superseded=~Exists(current))
+        change = -count if superseded else count
+        Run.objects.filter(id=run.id).update(episode_count=F("episode_count") + change)
+        announce(run.id, "superseded")
 
 
 @transaction.atomic

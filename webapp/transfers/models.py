@@ -17,6 +17,14 @@ class Provenance(models.Model):
     about = models.JSONField(default=dict, help_text="What the files or the trainer say of the whole run.")
     complete = models.BooleanField(default=False, help_text="False while importing, and after a stop.")
     bad_records = models.IntegerField(default=0)
+    configs = models.JSONField(
+        default=list,
+        db_default=[],
+        help_text="A logged trainer's settings, as pairs of first step and config.",
+    )
+    run_line = models.JSONField(
+        default=dict, db_default={}, help_text="Of the newest whole-run file that was imported into it."
+    )
 
 
 class ImportedFile(models.Model):

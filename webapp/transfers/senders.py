@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import transaction
 from django.db.models import Exists, OuterRef
@@ -40,6 +41,11 @@ def receipt_of(run: Run) -> Receipt | None:
         problems=[problem for one in rows for problem in one.problems],
         silent_since=rows[-1].seen_at if run.status == Status.FAILED and not rows[-1].ending else None,
     )
+
+
+def logged_configs(run: Run) -> list[tuple[int, dict[str, Any]]]:
+    """The settings that a logged trainer gave, each with the first step to which it applied."""
+    return [(step, config) for step, config in run.provenance.configs] if hasattr(run, "provenance") else []
 
 
 def settle(run: Run) -> None:

@@ -8,7 +8,7 @@ from django.db.models import Max, Q
 from rollouts.batch import LoggedStep
 from rollouts.importing import figures
 from webapp.cleaning import clean_json
-from webapp.runs.models import Eval, Run
+from webapp.runs.models import Eval, Run, SupersededStep
 from webapp.runs.recording import step_row
 from webapp.transfers.models import Stage
 from webapp.transfers.steps import put_steps
@@ -37,6 +37,11 @@ def advance(
     passed.update(over=True)
     if over:
         _record(run, over)
+
+
+def superseded_steps(run: Run) -> list[SupersededStep]:
+    """The figures of every step and evaluation that was played again."""
+    return list(run.superseded_steps.order_by("step", "id"))
 
 
 def _stage(run: Run, split: str, step: int) -> Stage:
