@@ -12,8 +12,8 @@ from rollouts.dialects import json_request
 from rollouts.episode import Episode, Message, ToolCall, ToolDefinition, Turn
 from rollouts.errors import FieldRefusal, Refusal
 from rollouts.formats.chat_writer import messages_in
+from rollouts.schemas import text_parameter
 from rollouts.text import well_formed
-from rollouts.tools import text_parameter
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,16 @@ class _Entry(BaseModel):
     role: str
     content: str | list[_Part] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
     @property
     def text(self) -> str:
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        thought = f"<think>\n{self.reasoning_content}\n</think>\n\n" if self.reasoning_content else ""
+        reasoning = self.reasoning_content or self.reasoning or self.thinking
+        thought = f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
         return well_formed(thought + (text or ""))
 
 

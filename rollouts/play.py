@@ -40,10 +40,8 @@ class Playthrough:
         self.concurrent = plays_at_once(environment)
         opening, definitions = self._begin(task, environment)
         self.episode = Episode(messages=dialect.opening(adapt(opening), definitions), tools=definitions)
-        self.stop_strings = [
-            *dialect.stop_strings(definitions),
-            *(f"</{tag}>" for tag in environment.final_tags),
-        ]
+        self._answer_ends = [f"</{tag}>" for tag in environment.final_tags]
+        self.stop_strings = [*dialect.stop_strings(definitions), *self._answer_ends]
         if self._broken:
             self.stop(StopReason.ERROR)
 
@@ -52,14 +50,15 @@ class Playthrough:
         return self.episode.stop_reason is not None
 
     def ends_turn(self, output: str) -> bool:
-        """Whether sampling should stop here. A tag inside the reasoning is only thought about."""
-        _, action = split_reasoning(output)
-        return any(stop in action for stop in self.stop_strings)
+        """Whether sampling should stop here. A tag inside the reasoning or an argument ends nothing."""
+        if not any(stop in output for stop in self.stop_strings):
+            return False
+        _, action = self._read(output)
+        return self._dialect.ends_turn(action) or any(end in action.text for end in self._answer_ends)
 
     def take_turn(self, output: str, *, cut_off: bool = False) -> list[Message]:
         """Act on the model's output, and return what it is shown next."""
-        reasoning, rest = split_reasoning(output)
-        return self.act(reasoning, self._dialect.parse(rest, self.episode.tools), cut_off=cut_off)
+        return self.act(*self._read(output), cut_off=cut_off)
 
     def act(self, reasoning: str, action: Action, *, cut_off: bool = False) -> list[Message]:
         turn = Turn(index=len(self.episode.turns), reasoning=reasoning, text=action.text)
@@ -72,8 +71,12 @@ class Playthrough:
             self.stop(StopReason.TOKEN_LIMIT if unanswered and end is StopReason.COMPLETED else end)
         elif len(self.episode.turns) >= self._limits.max_turns:
             self.stop(StopReason.TURN_LIMIT)
-        answered = [call for call in turn.tool_calls if call.result is not None]
-        return [*self._dialect.results(answered), *turn.replies]
+        answered = [n for n, call in enumerate(turn.tool_calls) if call.result is not None]
+        ids = {n: well_formed(request.id) for n, request in enumerate(action.requests)}
+        results = self._dialect.results(
+            [turn.tool_calls[n] for n in answered], [ids.get(n, "") for n in answered]
+        )
+        return [*results, *turn.replies]
 
     def stop(self, reason: StopReason) -> None:
         if self.over:
@@ -85,6 +88,10 @@ class Playthrough:
         if self._fault:
             self.episode.state = {"error": self._fault}
         self.episode.stop_reason = reason
+
+    def _read(self, output: str) -> tuple[str, Action]:
+        reasoning, rest = split_reasoning(output, self._dialect.marks)
+        return reasoning, self._dialect.parse(rest, self.episode.tools)
 
     def _begin(self, task: Task, environment: Environment) -> tuple[list[Message], list[ToolDefinition]]:
         if isinstance(self._scene, OutsideLoop):

@@ -71,6 +71,9 @@ class FunctionTool:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
             raise ToolError(f"bad arguments: {FieldRefusal.of(error)}") from error
+        for name, value in checked:
+            if isinstance(arguments.get(name), bool) and not isinstance(value, bool):
+                raise ToolError(f"bad arguments: {name}: true or false is not a number")
         try:
             result = self._function(**dict(checked))
             if inspect.iscoroutine(result):
@@ -132,18 +135,3 @@ def _define(tool: str, doc: str, arguments: type[BaseModel]) -> ToolDefinition:
         parameter.setdefault("description", described.get(name) or "")
     description = (docstring.description or "").strip()
     return ToolDefinition(name=tool, description=description, parameters=schema)
-
-
-def parameters_of(tool: ToolDefinition) -> dict[str, dict[str, Any]]:
-    """Each parameter's JSON Schema, by name."""
-    properties: Any = tool.parameters.get("properties", {})
-    # A schema may be just `true`.
-    return {name: schema if isinstance(schema, dict) else {} for name, schema in properties.items()}
-
-
-def text_parameter(tool: ToolDefinition) -> str | None:
-    """Its name, if the tool takes one string and nothing else."""
-    parameters = parameters_of(tool)
-    if [schema.get("type") for schema in parameters.values()] == ["string"]:
-        return next(iter(parameters))
-    return None

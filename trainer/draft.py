@@ -10,8 +10,8 @@ from rollouts.episode import TokenSpan
 @dataclass(frozen=True)
 class ThinkingBudget:
     tokens: int
-    is_thinking: Callable[[list[int]], bool]
-    closing: list[int]
+    closing: Callable[[list[int]], list[int]]
+    """The ids that end the thought which these leave open, or none."""
 
 
 @dataclass
@@ -53,10 +53,6 @@ class Draft:
         if self.is_complete(self.written):
             self.done = True
             return
-        if (
-            self.budget
-            and len(self.entropies) == self.budget.tokens
-            and self.budget.is_thinking(self.written)
-        ):
-            self.ids += self.budget.closing[: self.context - len(self.ids)]
+        if self.budget and len(self.entropies) == self.budget.tokens:
+            self.ids += self.budget.closing(self.written)[: self.context - len(self.ids)]
         self.done = self.cut_off = self.allowance == 0

@@ -3,13 +3,13 @@
 import random
 from dataclasses import dataclass
 
+from rollouts.dialects.reasoning import find_thoughts
 from rollouts.episode import Group, StopReason, Tokens
 from rollouts.play import Playthrough
 from trainer.chat import Chat
 from trainer.draft import Draft, ThinkingBudget
 
-THINK, END_THINK = "<think>", "</think>"
-OUT_OF_TIME = f"\n\nMy time to think is up, so I will go on with what I have.\n{END_THINK}\n\n"
+OUT_OF_TIME = "\n\nMy time to think is up, so I will go on with what I have.\n{end}\n\n"
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,11 @@ class Player:
 
     def begin_turn(self) -> Draft:
         limits, ids = self._limits, self.tokens.ids
-        # Some templates open the think block for the model.
-        self._opened = THINK if self._chat.decode(ids[-8:]).rstrip().endswith(THINK) else ""
+        self._opened = self._chat.opened_thought(ids)
         draft = Draft(list(ids), limits.max_new_tokens, limits.context, self._rng, self._is_complete)
         draft.turn, draft.stop_strings = len(self.play.episode.turns), self.play.stop_strings
         if limits.thinking:
-            draft.budget = ThinkingBudget(limits.thinking, self._is_thinking, self._chat.encode(OUT_OF_TIME))
+            draft.budget = ThinkingBudget(limits.thinking, self._end_of_thought)
         return draft
 
     def end_turn(self, draft: Draft) -> None:
@@ -58,9 +57,9 @@ class Player:
     def _text(self, written: list[int]) -> str:
         return self._opened + self._chat.decode(written)
 
-    def _is_thinking(self, written: list[int]) -> bool:
-        text = self._text(written)
-        return text.lstrip().startswith(THINK) and END_THINK not in text
+    def _end_of_thought(self, written: list[int]) -> list[int]:
+        marks = find_thoughts(self._text(written), self._chat.dialect.marks).unclosed
+        return self._chat.encode(OUT_OF_TIME.format(end=marks.end)) if marks else []
 
     def _is_complete(self, written: list[int]) -> bool:
         if written[-1] in self._chat.stop_ids:

@@ -3,17 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rollouts.dialects import Action, Request, json_request
+from rollouts.dialects import JSON_TEXT, Action, Request, ToolResult, json_request, read_json, xml
+from rollouts.dialects.reasoning import KNOWN_MARKS, Marks
 from rollouts.episode import Message, ToolCall, ToolDefinition
-from rollouts.text import through_last
-from rollouts.tools import parameters_of
 
 _ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _DECODER = json.JSONDecoder()
 
 
@@ -21,9 +18,11 @@ _DECODER = json.JSONDecoder()
 class NativeDialect:
     name: str
     block: re.Pattern[str]
-    """Finds calls: `body` is what `read` is given, and `end` is None where the closing tag is missing."""
+    """Finds calls: `body` is what `read` is given, `end` is None where the closing tag is missing, and
+    `stray` is text after the call that seems to belong to it."""
     read: Callable[[str, Sequence[ToolDefinition]], list[Request]]
     native: bool = True
+    marks: Sequence[Marks] = KNOWN_MARKS
 
     def opening(self, messages: Sequence[Message], tools: Sequence[ToolDefinition]) -> list[Message]:
         return list(messages)
@@ -36,84 +35,84 @@ class NativeDialect:
         requests: list[Request] = []
         for found in self.block.finditer(text):
             if found["end"] is None:
-                requests.append(Request("", found["body"], problem="the call was never closed"))
+                problem = "the call, or a value in it, was never closed"
+                requests.append(Request("", found["body"], problem=problem))
+            elif found.groupdict().get("stray"):
+                requests.append(Request("", found[0], problem="a value cannot hold the tags that end a call"))
             else:
                 requests += self.read(found["body"], tools)
         return Action(self.block.sub("", text).strip(), requests)
 
-    def results(self, calls: Sequence[ToolCall]) -> list[Message]:
-        return [Message(role="tool", content=call.result or "") for call in calls]
+    def results(self, calls: Sequence[ToolCall], ids: Sequence[str] = ()) -> list[Message]:
+        return [
+            ToolResult(content=call.result or "", name=call.name, call_id=key)
+            for call, key in zip(calls, ids or [""] * len(calls), strict=True)
+        ]
 
     def stop_strings(self, tools: Sequence[ToolDefinition]) -> list[str]:
         return []
+
+    def ends_turn(self, action: Action) -> bool:
+        return False
 
 
 def _read_json(body: str, tools: Sequence[ToolDefinition]) -> list[Request]:
     """`{"name": ..., "arguments": {...}}`, or a list of them."""
     try:
-        return _requests_in(json.loads(body), body)
+        return _requests_in(read_json(body), body)
     except (ValueError, RecursionError) as error:
         return [Request("", body, problem=f"the call is not valid JSON: {error}")]
 
 
 def _requests_in(parsed: Any, body: str) -> list[Request]:
     calls = parsed if isinstance(parsed, list) else [parsed]
-    if not calls or not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
+    if not calls or not all(map(_is_call, calls)):
         return [Request("", body, problem='a call is a JSON object with "name" and "arguments"')]
     spellings = _spellings(body)
-    return [json_request(call["name"], _as_written(call, spellings)) for call in calls]
+    return [
+        replace(json_request(call["name"], _as_written(call, spellings)), id=str(call.get("id", "")))
+        for call in calls
+    ]
 
 
-def _as_written(call: dict[str, Any], spellings: dict[str, str]) -> str:
+def _is_call(call: Any) -> bool:
+    """Whether it has a name, and no key that may hold arguments which would not reach the tool."""
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return False
+    others = call.keys() - {"name"} - ({"type"} if call.get("type") == "function" else set())
+    # Beside no arguments, an id may well be meant as one.
+    return not others or others - {"id"} in ({"arguments"}, {"parameters"})
+
+
+def _as_written(call: dict[str, Any], spellings: dict[str, list[str]]) -> str:
     """The call's arguments with the model's own spacing and escapes."""
     arguments = call.get("arguments", call.get("parameters", {}))
     if isinstance(arguments, str):
         return arguments
     plain = json.dumps(arguments, ensure_ascii=False)
-    return spellings.get(plain, plain)
+    return spellings[plain].pop(0) if spellings.get(plain) else plain
 
 
-def _spellings(body: str) -> dict[str, str]:
+def _spellings(body: str) -> dict[str, list[str]]:
     """Each call's arguments as written, by their plain JSON. Compared as values, true would equal 1."""
-    spellings: dict[str, str] = {}
+    spellings: dict[str, list[str]] = {}
     end = 0
     while key := _ARGUMENTS_KEY.search(body, end):
         try:
             value, end = _DECODER.raw_decode(body, key.end())
         except ValueError:
             break
-        spellings.setdefault(json.dumps(value, ensure_ascii=False), body[key.end() : end])
+        spellings.setdefault(json.dumps(value, ensure_ascii=False), []).append(body[key.end() : end])
     return spellings
 
 
-def _read_xml(body: str, tools: Sequence[ToolDefinition]) -> list[Request]:
-    """`<function=name><parameter=key>value</parameter></function>`."""
-    function = _FUNCTION.fullmatch(body)
-    if function is None:
-        return [Request("", body, problem="a call is <function=name>, its parameters, then </function>")]
-    name, text = function.groups()
-    schemas = next((parameters_of(tool) for tool in tools if tool.name == name), {})
-    given = _PARAMETER.findall(through_last(text, "</parameter>"))
-    arguments = {key: _typed(value, schemas.get(key, {})) for key, value in given}
-    return [Request(name, text.strip(), arguments)]
-
-
-def _typed(value: str, schema: dict[str, Any]) -> Any:
-    if schema.get("type") == "string":
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        return value
-
-
-_TOOL_CALL = re.compile(r"<tool_call>(?P<body>.*?)(?:(?P<end></tool_call>)|\Z)", re.DOTALL)
-_MISTRAL = re.compile(r"\[TOOL_CALLS\](?P<body>.*)(?P<end>\Z)", re.DOTALL)
+_HERMES = re.compile(rf"<tool_call>(?P<body>{JSON_TEXT})(?:(?P<end></tool_call>)|\Z)", re.DOTALL)
+_MISTRAL = re.compile(rf"\[TOOL_CALLS\](?P<body>{JSON_TEXT})(?P<end>(?=\[TOOL_CALLS\])|\Z)", re.DOTALL)
 _LLAMA = re.compile(r'\A\s*(?:<\|python_tag\|>)?(?P<body>\{\s*"(?:name|type)".*)(?P<end>\Z)', re.DOTALL)
 
 NATIVE_DIALECTS = (
-    NativeDialect("hermes", _TOOL_CALL, _read_json),
-    NativeDialect("qwen-xml", _TOOL_CALL, _read_xml),
+    NativeDialect("hermes", _HERMES, _read_json),
+    NativeDialect("qwen-xml", xml.BLOCK, xml.read_call),
     NativeDialect("mistral", _MISTRAL, _read_json),
     NativeDialect("llama-json", _LLAMA, _read_json),
 )

@@ -76,11 +76,7 @@ class Search(QuestionEnvironment):
         return metrics
 
     def search(self, query: str) -> str:
-        """Look up passages by keywords.
-
-        Args:
-            query: The words to look for.
-        """
+        """Look up passages by keywords."""
         if not query.strip():
             raise ToolError("the query is empty")
         # The query is never echoed: a guess placed in it would pass for a retrieved answer.

@@ -1,0 +1,116 @@
+"""Tells a model's reasoning from the text that is acted on."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What one family of models writes around its reasoning."""
+
+    start: str
+    end: str
+    """All that stands between the reasoning and the answer."""
+    start_pattern: str = ""
+    end_pattern: str = ""
+    """Regular expressions, for marks that have several spellings."""
+
+    @property
+    def starts(self) -> str:
+        return self.start_pattern or re.escape(self.start)
+
+    @property
+    def ends(self) -> str:
+        return self.end_pattern or re.escape(self.end)
+
+
+_HARMONY_ROLE = r"(?:<\|start\|>assistant)?"
+_HARMONY_REPLY = _HARMONY_ROLE + r"<\|channel\|>(?:final|commentary)\s*<\|message\|>"
+
+KNOWN_MARKS = (
+    Marks("<think>", "</think>"),
+    Marks("[THINK]", "[/THINK]"),
+    Marks("◁think▷", "◁/think▷"),
+    Marks("<seed:think>", "</seed:think>"),
+    Marks("<|START_THINKING|>", "<|END_THINKING|>"),
+    Marks("<|begin_of_thought|>", "<|end_of_thought|>"),
+    Marks("<|inner_prefix|>", "<|inner_suffix|>"),
+    Marks("<|channel>thought", "<channel|>"),
+    Marks(
+        "<|channel|>analysis<|message|>",
+        "<|end|><|start|>assistant<|channel|>final<|message|>",
+        start_pattern=_HARMONY_ROLE + r"<\|channel\|>analysis.{0,80}?<\|message\|>",
+        end_pattern=rf"(?:<\|end\|>\s*)?{_HARMONY_REPLY}|<\|end\|>(?=\s*(?:<\|start\|>|<\|channel\|>))",
+    ),
+)
+"""Recognised whatever the model. A local model's template and vocabulary add their own."""
+
+_TAG = re.compile(r"<(/?)([\w.:-]+)>")
+_JSON_VALUE = r'(?<=[:,\[])\s?"(?:[^"\\\n]|\\.)*+"(?=\s*[,}\]])'
+
+
+@dataclass(frozen=True)
+class Parts:
+    thoughts: list[str]
+    """As they were written, without their marks."""
+    rest: str
+    unclosed: Marks | None = None
+    """Those of the last thought, if the text ends inside it."""
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join(filter(None, map(str.strip, self.thoughts)))
+
+
+def split_reasoning(output: str, marks: Sequence[Marks] = KNOWN_MARKS) -> tuple[str, str]:
+    """Split a turn's output into its reasoning and the rest."""
+    parts = find_thoughts(output, marks)
+    return parts.reasoning, parts.rest
+
+
+def find_thoughts(output: str, marks: Sequence[Marks]) -> Parts:
+    """Take every thought out of a turn's output.
+
+    A mark inside a call or an answer is data. An end with no start before it closes a thought that the
+    prompt opened.
+    """
+    scanner, elements = _scanner(tuple(marks)), _elements(output)
+    thoughts: list[str] = []
+    rest, kept, position = "", 0, 0
+    while found := scanner.search(output, position):
+        kind, _, number = (found.lastgroup or "").partition("_")
+        position = found.end()
+        if kind == "start":
+            own, rest = marks[int(number)], rest + output[kept : found.start()]
+            if not (end := re.compile(own.ends).search(output, position)):
+                return Parts([*thoughts, output[position:]], rest, own)
+            thoughts.append(output[position : end.start()])
+            kept = position = end.end()
+        elif kind == "end" and not thoughts:
+            thoughts.append(output[: found.start()])
+            kept = position
+        elif kind == "tag":
+            position = elements.get(found.start(), position)
+    return Parts(thoughts, rest + output[kept:])
+
+
+@lru_cache(maxsize=16)
+def _scanner(marks: tuple[Marks, ...]) -> re.Pattern[str]:
+    # A mark right after a backtick is being talked about.
+    starts = (rf"(?<!`)(?P<start_{n}>{one.starts})" for n, one in enumerate(marks))
+    ends = (rf"(?<!`)(?P<end_{n}>{one.ends})" for n, one in enumerate(marks))
+    return re.compile("|".join([*starts, *ends, r"(?P<tag><[\w.:-]+>)", _JSON_VALUE]))
+
+
+def _elements(text: str) -> dict[int, int]:
+    """Where each element that is closed ends, by where it starts."""
+    opened: dict[str, int] = {}
+    ends = {}
+    for tag in _TAG.finditer(text):
+        if not tag[1]:
+            opened[tag[2]] = tag.start()
+        elif tag[2] in opened:
+            ends[opened[tag[2]]] = tag.end()
+    return ends

@@ -1,0 +1,84 @@
+"""Reads the JSON Schema of a tool's parameters."""
+
+from typing import Any
+
+from rollouts.episode import ToolDefinition
+
+Schema = dict[str, Any]
+
+_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def alternatives(schema: Any, tool: ToolDefinition) -> list[Schema]:
+    """The schema, and all that it refers to or is a choice between."""
+    found: dict[int, Schema] = {}
+    waiting = [schema]
+    while waiting:
+        # A schema may be just `true`, or refer to itself.
+        if isinstance(one := waiting.pop(0), dict) and id(one) not in found:
+            found[id(one)] = one
+            waiting.append(_target(one.get("$ref"), tool))
+            waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(one.get(key))]
+    return list(found.values())
+
+
+def parameters_of(tool: ToolDefinition) -> dict[str, Schema]:
+    """Each parameter's schema, by name."""
+    groups = (one.get("properties") for one in alternatives(tool.parameters, tool))
+    return {
+        name: schema if isinstance(schema, dict) else {}
+        for group in groups
+        if isinstance(group, dict)
+        for name, schema in group.items()
+    }
+
+
+def text_parameter(tool: ToolDefinition) -> str | None:
+    """The parameter's name, if the tool takes one string and nothing else."""
+    parameters = parameters_of(tool)
+    if [schema.get("type") for schema in parameters.values()] == ["string"]:
+        return next(iter(parameters))
+    return None
+
+
+def types_of(schema: Schema, tool: ToolDefinition) -> list[str]:
+    """The JSON types that a value may have. Empty if the schema does not say."""
+    types = []
+    for one in alternatives(schema, tool):
+        types += [name for name in _listed(one.get("type")) if isinstance(name, str)]
+        types += ["null"] * (one.get("nullable") is True)
+    return list(dict.fromkeys([*types, *map(type_of, choices_of(schema, tool))]))
+
+
+def choices_of(schema: Schema, tool: ToolDefinition) -> list[Any]:
+    """The values that the schema lists."""
+    return [
+        value
+        for one in alternatives(schema, tool)
+        for value in ([one["const"]] if "const" in one else _listed(one.get("enum")))
+    ]
+
+
+def type_of(value: Any) -> str:
+    return next((name for kind, name in _TYPES.items() if isinstance(value, kind)), "")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _target(reference: Any, tool: ToolDefinition) -> Any:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target: Any = tool.parameters
+    for key in reference.split("/")[1:]:
+        target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
