@@ -1,15 +1,29 @@
 """The URLs and keys of outside servers. Pydantic turns the errors here into refusals of a field."""
 
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, HttpUrl, ValidationError
+
+from rollouts.masking import Secret, mask, secrets_of
+from rollouts.masking.names import is_path, looks_random
+
+
+def secrets_of_server(name: str, settings: Mapping[str, Any]) -> Iterator[Secret]:
+    """Its key, and whatever is secret in its other settings, such as variables, arguments and options."""
+    if key := settings.get("key"):
+        yield f"key of {name}", key
+    yield from secrets_of({one: value for one, value in settings.items() if one != "key"})
+    for variable, value in settings.get("variables", {}).items():
+        if looks_random(value) and not is_path(value) and "://" not in value:
+            yield variable, value
 
 
 def check_url(url: str) -> str:
     try:
         parsed = HttpUrl(url)
     except ValidationError:
-        raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8001") from None
+        raise ValueError(f"{mask(url)!r} is not a URL such as http://127.0.0.1:8001") from None
     if parsed.username or parsed.password or parsed.query:
         raise ValueError("a server's URL appears in logs, so it may hold no password or query")
     return url.strip()

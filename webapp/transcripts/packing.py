@@ -6,7 +6,9 @@ import zlib
 import numpy as np
 
 from rollouts.episode import Tokens, TokenSpan
+from rollouts.masking.episodes import mask_tokens
 from rollouts.text import well_formed
+from webapp.masking import masker
 from webapp.transcripts.models import TokenArrays
 
 
@@ -21,8 +23,9 @@ def pack(episode_id: int, tokens: Tokens) -> TokenArrays:
 
 
 def unpack(arrays: TokenArrays) -> Tokens:
+    """With secrets masked, as in the text."""
     logprobs = iter(np.frombuffer(arrays.logprobs, "<f4").tolist())
-    return Tokens(
+    tokens = Tokens(
         ids=np.frombuffer(arrays.ids, "<i4").tolist(),
         spans=[
             TokenSpan(turn=turn, start=start, logprobs=[next(logprobs) for _ in range(start, end)])
@@ -30,3 +33,4 @@ def unpack(arrays: TokenArrays) -> Tokens:
         ],
         pieces=json.loads(zlib.decompress(arrays.pieces)),
     )
+    return mask_tokens(tokens, masker())

@@ -1,0 +1,243 @@
+"""Replaces secrets with a mask that says what kind each was, such as `[secret: HF_TOKEN]`.
+
+Masking what is masked already changes nothing, so any path may do it again.
+"""
+
+import json
+import os
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote
+
+from rollouts.masking.names import MARK, is_secret, is_stand_in, looks_random, secrecy
+from rollouts.masking.shapes import Found, secrets_in
+
+Data = TypeVar("Data")
+Secret = tuple[str, str]
+"""Its kind or name, and its value."""
+
+_SETTINGS = ("config", "metadata")
+"""Within other data, what stands under these names is settings."""
+_COMMON = {"postgres", "postgresql", "turnlens", "localhost", "minioadmin", "rabbitmq", "lm-studio"}
+"""Default passwords, which are also words that a transcript needs."""
+_COLOUR = re.compile(r"(\x1b\[[\d;]*[mK])")
+_DEEPEST = 200
+
+
+class Masker:
+    """Masks what has the shape or the name of a secret, and the secrets that it is given."""
+
+    def __init__(self, secrets: Iterable[Secret] = ()) -> None:
+        self._secrets = list(secrets)
+        self._spellings = {text: kind for kind, value in self._secrets for text in _spellings(value)}
+
+    def knowing(self, secrets: Iterable[Secret]) -> "Masker":
+        return Masker([*self._secrets, *more]) if (more := list(secrets)) else self
+
+    def find(self, text: str, *, setting: bool = False) -> list[Found]:
+        """In order. Those that overlap are joined, under the kind of the first."""
+        if "\x1b[" in text and len(parts := _COLOUR.split(text)) > 1:
+            return self._find_coloured(parts)
+        return self._find(text, setting)
+
+    def _find_coloured(self, parts: list[str]) -> list[Found]:
+        """A page shows the text without its colour codes, which grep puts in the midst of a key."""
+        starts = [0, *accumulate(map(len, parts[::2]))]
+        shifts = [0, *accumulate(map(len, parts[1::2]))]
+        return [
+            Found(
+                start + shifts[bisect_right(starts, start) - 1],
+                end + shifts[bisect_left(starts, end) - 1],
+                kind,
+            )
+            for start, end, kind in self._find("".join(parts[::2]), False)
+        ]
+
+    def _find(self, text: str, setting: bool) -> list[Found]:
+        joined: list[Found] = []
+        for one in sorted(
+            [*self._known_in(text), *secrets_in(text, setting=setting)], key=lambda one: one.start
+        ):
+            if joined and one.start < joined[-1].end:
+                joined[-1] = joined[-1]._replace(end=max(one.end, joined[-1].end))
+            else:
+                joined.append(one)
+        return joined
+
+    def text(self, text: str, *, setting: bool = False) -> str:
+        parts, position = [], 0
+        for one in self.find(text, setting=setting):
+            parts += [text[position : one.start], mask_of(one.kind)]
+            position = one.end
+        return "".join([*parts, text[position:]]) if parts else text
+
+    def data(self, value: Data) -> Data:
+        """A copy of nested dicts and lists, such as messages. `{"password": "swordfish"}` may be a task's."""
+        masked: Data = self._walk(value, "", False, 0)
+        return masked
+
+    def settings(self, value: Data) -> Data:
+        """Like `data`, but whatever a secret-named setting holds is masked."""
+        masked: Data = self._walk(value, "", True, 0)
+        return masked
+
+    def _walk(self, value: Any, name: str, setting: bool, depth: int) -> Any:
+        if isinstance(value, str):
+            if name and _holds_secret(name, value, setting):
+                return mask_of(name.strip("-"))
+            return self.text(value, setting=setting)
+        if isinstance(value, dict | list | tuple) and depth > _DEEPEST:
+            return value if self.text(flat := repr(value)) == flat else mask_of("nested too deeply")
+        if isinstance(value, dict):
+            keys = [self.text(key) if isinstance(key, str) else key for key in value]
+            return {
+                key: self._walk(item, inner, setting or key in _SETTINGS, depth + 1)
+                for key, (inner, item) in zip(keys, _members(value, name), strict=True)
+            }
+        if isinstance(value, list | tuple):
+            items = [self._walk(item, inner, setting, depth + 1) for inner, item in _members(value, name)]
+            return items if isinstance(value, list) else tuple(items)
+        is_pin = setting and type(value) is int and name.lower().endswith(("password", "passwd"))
+        return mask_of(name) if is_pin else value
+
+    def _known_in(self, text: str) -> Iterator[Found]:
+        for value, kind in self._spellings.items():
+            start = text.find(value)
+            while start >= 0:
+                end = start + len(value)
+                is_in_word = len(value) < 10 and text[end : end + 1].isalnum()
+                if not is_in_word and not _in_mask(text, start, end):
+                    yield Found(start, end, kind)
+                start = text.find(value, end)
+
+
+def mask_of(kind: str) -> str:
+    """It has no quote or backslash, so JSON that holds it stays valid."""
+    return f"{MARK}: {re.sub(r'[^A-Za-z0-9_ .-]', '_', kind[-60:])}]"
+
+
+def secrets_of(settings: Any, name: str = "", depth: int = 0) -> Iterator[Secret]:
+    """The secrets in nested settings or variables, so that they can be masked elsewhere too."""
+    if isinstance(settings, str):
+        if is_secret(name, settings):
+            yield name.strip("-"), settings
+        for one in secrets_in(settings, setting="(" not in settings):  # with brackets it may be code
+            yield one.kind, settings[one.start : one.end]
+        if settings.startswith("{"):  # such as a service account's file
+            with suppress(ValueError, RecursionError):
+                yield from secrets_of(json.loads(settings), "", depth + 1)
+    elif isinstance(settings, Mapping | list | tuple) and depth <= _DEEPEST:
+        for inner, item in _members(settings, name):
+            yield from secrets_of(item, inner, depth + 1)
+
+
+def restored(edited: Data, original: Any) -> Data:
+    """Settings that were shown masked, with the secrets back wherever their masks were left as they were."""
+    return _restored(edited, original, masker().settings(original))  # type: ignore[no-any-return]
+
+
+def _restored(edited: Any, original: Any, shown: Any) -> Any:
+    if isinstance(edited, dict) and isinstance(original, dict) and isinstance(shown, dict):
+        return {key: _restored(item, original.get(key), shown.get(key)) for key, item in edited.items()}
+    if isinstance(edited, list) and isinstance(original, list) and isinstance(shown, list):
+        pairs = list(zip(original, shown, strict=True))
+        # An item is where it was, unless it has been moved whole.
+        placed = [pairs[n] if n < len(pairs) else (None, None) for n in range(len(edited))]
+        return [
+            original[shown.index(item)] if item != pair[1] and item in shown else _restored(item, *pair)
+            for item, pair in zip(edited, placed, strict=True)
+        ]
+    if edited == shown:
+        return original
+    if isinstance(edited, str) and isinstance(original, str):
+        for one in masker().find(original, setting=True):
+            edited = edited.replace(mask_of(one.kind), original[one.start : one.end], 1)
+    return edited
+
+
+def _members(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each item with the name that it goes by: its key, a `name` beside it, or the flag before it."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            given = value.get("name", name) if key == "value" else key
+            is_group = secrecy(name) == "sure" and name.lower().endswith(("keys", "secrets", "passwords"))
+            yield (name if is_group and not secrecy(str(given)) else str(given)), item
+        return
+    before = None
+    for item in value:
+        is_named = isinstance(before, str) and (
+            (before.startswith("--") and "=" not in before) or (len(value) == 2 and before.istitle())
+        )
+        is_flag = isinstance(item, str) and item.startswith("--")
+        yield (str(before) if is_named and not is_flag else name), item
+        before = item
+
+
+def _holds_secret(name: str, value: str, setting: bool) -> bool:
+    if setting:
+        return is_secret(name, value)
+    return secrecy(name) == "sure" and " " not in value and looks_random(value) and is_secret(name, value)
+
+
+def _spellings(value: str) -> set[str]:
+    """As a program may print it. One that is too short or too common to look for has none."""
+    value = value.strip()
+    is_short = len(value) < (8 if value.isalpha() or value.isdigit() else 6)
+    if is_short or is_stand_in(value) or value.lower() in _COMMON:
+        return set()
+    escaped = json.dumps(value)[1:-1]
+    whole = {value, escaped, json.dumps(escaped)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]}
+    whole |= {
+        repr(value)[1:-1],
+        escaped.replace("/", "\\/"),
+        quote(value, "", errors="replace"),
+        unquote(value),
+    }
+    lines = {line.strip() for line in value.splitlines() if looks_random(line)}
+    return {text for text in whole | lines if len(text) >= 6}
+
+
+def _in_mask(text: str, start: int, end: int) -> bool:
+    opening = text.rfind(f"{MARK}: ", max(start - 70, 0), end + len(MARK))
+    return 0 <= opening <= start and text.find("]", opening, opening + 71) >= end
+
+
+_own: dict[str, list[Secret]] = {}
+_current: tuple[dict[Any, Any], Masker] | None = None
+
+
+def remember(source: str, secrets: Iterable[Secret]) -> None:
+    """Has this process mask these too, in place of what that source gave before."""
+    global _current
+    if _own.get(source) != (given := list(secrets)):
+        _own[source], _current = given, None
+
+
+def masker() -> Masker:
+    """Knows the secrets in this process's variables, and those that it was told to remember."""
+    global _current
+    # Decoding every variable for each text would cost more than masking it.
+    variables = getattr(os.environ, "_data", os.environ)
+    if (current := _current) is None or current[0] != variables:
+        remembered = [one for secrets in list(_own.values()) for one in secrets]
+        current = _current = dict(variables), Masker([*secrets_of(dict(os.environ)), *remembered])
+    return current[1]
+
+
+def mask(text: str) -> str:
+    return masker().text(text)
+
+
+def mask_json(text: bytes) -> bytes:
+    """As it is, if it holds no secret."""
+    value = json.loads(text)
+    masked = masker().data(value)
+    return text if masked == value else json.dumps(masked).encode()
+
+
+def mask_settings(settings: Data) -> Data:
+    return masker().settings(settings)

@@ -1,0 +1,142 @@
+"""Finds the secrets that a text gives away by their shape, or by the name beside them.
+
+Each pattern begins with fixed text, which is found fast, and none reads a stretch twice.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import redact_secret
+
+from rollouts.masking.names import MARK, is_secret, is_stand_in, looks_random, secrecy
+
+
+class Found(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+_NO_LIMITS = redact_secret.WholeInputLimits(max_input_bytes=2**40, max_findings=2**31)
+_BY_CONTEXT = {"generic-token", "connection-string", "bearer-token", "private-key"}
+"""The library's rules that also take the examples in source code. The ones below replace them."""
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPE = re.compile(r"\\(?:[nrt]|u001[bB]\[[\d;]{0,20}[mK])")
+_WORD_BEFORE = re.compile(r"(?<!%[0-9A-F]{2})(?<=[A-Za-z0-9])")
+
+# The library wants each provider's exact length. These also take a key that was cut, or that a gateway made.
+_PREFIXED = {
+    "turnlens token": re.compile(r"tl_[\w-]{43}(?![\w-])", re.ASCII),
+    "api key": re.compile(r"sk-[\w-]{20,}", re.ASCII),
+    "huggingface token": re.compile(r"hf_[A-Za-z0-9]{24,}"),
+    "github token": re.compile(r"gh[pousr]_[A-Za-z0-9]{24,}"),
+    "slack token": re.compile(r"xox[abeprs]-[A-Za-z0-9-]{10,}"),
+    "google api key": re.compile(r"AIza[\w-]{30,}", re.ASCII),
+    "aws access key id": re.compile(r"AKIA[A-Z0-9]{16,}"),
+    "webhook": re.compile(
+        r"hooks\.slack\.com/(?:services|workflows|triggers)/(?P<secret>[\w/]{20,})", re.ASCII
+    ),
+}
+_PLAIN_WORDS = re.compile(r"[a-z]{2}([-_][a-z]{1,14}){3,}")
+_BREAK = r"(?:\s|\\+[nr])"
+_PEM_KIND = "[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
+_PEM = re.compile(
+    rf"-----BEGIN {_PEM_KIND}"
+    rf"(?P<body>(?:{_BREAK}*+(?:\d{{1,6}}[:|→\t] *)?[+>-]?"  # as in a diff, or with line numbers
+    rf"(?:[A-Za-z0-9+/=]{{16,}}+|(?:Proc-Type|DEK-Info|Version|Comment): [\w ,.-]*+))*"
+    rf"(?:(?:{_BREAK}|[A-Za-z0-9+/=.…:|→>-]){{0,200}}?-----END {_PEM_KIND})?)"
+)
+_URL_PASSWORD = re.compile(r"""://[^\s:/"'`<>\[\]\\]{0,200}+:(?P<secret>[^\s/"`<>\\]{1,500})@(?=[\w\[/])""")
+_SLASHED_PASSWORD = re.compile(r"""://[\w.-]{0,200}+:(?!\d+/)(?P<secret>[^\s@"'`<>\\:]{1,200}+)@(?=\w)""")
+_KEYWORDS = [
+    re.compile(rf"""{word}[\w-]{{0,30}}+(?=\\{{0,3}}["']?\]? {{0,20}}[=:]| [^\s-])""".encode())
+    for word in ("key", "token", "secret", "pass", "pwd", "auth", "credential", "cookie", "sig")
+]
+_NAME_BEFORE = re.compile(r"(?:(?<=\\)[nrt])?(?P<name>[\w-]*)$", re.ASCII)
+_VALUE = re.compile(
+    r"""(?P<sign>\\{0,3}["']?\]? {0,20}[=:] {0,20}| )(?P<quote>\\{0,3}["'])?"""
+    r"""(?P<scheme>(?i:bearer|basic|token) )?(?P<secret>[^\s"'`\\&;,<>()\[\]{}]{1,4000}+)(?P<next>.?)"""
+)
+_BEARER = re.compile(r"Bearer (?P<secret>[\w.~+/=-]{12,})", re.ASCII)
+_CODE = re.compile(r"[A-Za-z_]+(\.[A-Za-z_]\w*)+|[A-Z_]+|[\d.]+")
+
+
+def secrets_in(text: str, *, setting: bool = False) -> Iterator[Found]:
+    """They may overlap. A `setting` of one line is no example, so its secret need not look random."""
+    if len(text) < 8:
+        return
+    # The n of an escaped line break would pass for the start of the word after it.
+    spaced = _ESCAPE.sub(lambda escape: " " * len(escape[0]), text) if "\\" in text else text
+    yield from _of_providers(spaced)
+    yield from _prefixed(spaced)
+    if "PRIVATE KEY" in text:
+        yield from _private_keys(text)
+    if "://" in text:
+        yield from _url_passwords(text)
+    yield from _named(text, setting and "\n" not in text)
+
+
+def _of_providers(text: str) -> Iterator[Found]:
+    readable = text if text.isascii() else _SURROGATE.sub("?", text)
+    for one in redact_secret.scan(readable, limits=_NO_LIMITS):
+        if one.detector not in _BY_CONTEXT and not text.startswith(MARK, one.start):
+            yield Found(one.start, one.end, one.type.replace("_", " "))
+
+
+def _prefixed(text: str) -> Iterator[Found]:
+    for kind, pattern in _PREFIXED.items():
+        position = 0
+        while match := pattern.search(text, position):
+            position = match.end()
+            if not _WORD_BEFORE.match(text, match.start()) and not _PLAIN_WORDS.fullmatch(match[0]):
+                yield Found(*match.span(match.lastgroup or 0), kind)
+    for match in _BEARER.finditer(text):
+        if looks_random(match["secret"]):
+            yield Found(*match.span("secret"), "bearer token")
+
+
+def _private_keys(text: str) -> Iterator[Found]:
+    for match in _PEM.finditer(text):
+        # A header alone in quotes is a program that looks for keys.
+        if match["body"] or not text.startswith(("'", '"', "`", '\\"'), match.end()):
+            yield Found(*match.span(), "private key")
+
+
+def _url_passwords(text: str) -> Iterator[Found]:
+    for pattern in (_URL_PASSWORD, _SLASHED_PASSWORD):
+        for match in pattern.finditer(text):
+            if not is_stand_in(match["secret"]):
+                yield Found(*match.span("secret"), "password")
+
+
+def _named(text: str, setting: bool) -> Iterator[Found]:
+    lowered = text.encode("ascii", "replace").lower()  # one byte for each character
+    done = 0
+    for end in sorted({match.end() for pattern in _KEYWORDS for match in pattern.finditer(lowered)}):
+        if end < done or not (value := _VALUE.match(text, end)):
+            continue
+        before = text[max(end - 80, 0) : end]
+        if value["sign"] == " " and "--" not in before:
+            continue
+        name = match["name"] if (match := _NAME_BEFORE.search(before)) else ""
+        if _is_assigned(name, before.removesuffix(name), value, setting):
+            done = value.end("secret")
+            yield Found(*value.span("secret"), name.strip("-"))
+
+
+def _is_assigned(name: str, before: str, value: re.Match[str], setting: bool) -> bool:
+    """Whether this is a secret that is given to the name, and not code or an example that mentions one."""
+    secret, sign, is_flag = value["secret"], value["sign"], name.startswith("--")
+    if (sign == " " and not is_flag) or before.endswith("[") or not is_secret(name, secret):
+        return False
+    if not value["quote"] and (value["next"] in ("(", "[") or _CODE.fullmatch(secret)):
+        return setting and sign == "=" and secrecy(name) == "sure"
+    if looks_random(secret):
+        # Alone, `key` and `sig` are mostly those of a table or a cache.
+        return name.lower() not in ("key", "sig") or before.endswith(("?", "&"))
+    if setting:
+        return sign == "=" or is_flag or bool(value["scheme"])
+    is_variable = name.isupper() and (not value["quote"] or before.endswith(("export ", "declare -x ")))
+    is_exact = sign == "=" and (is_variable or is_flag or before.endswith(("?", "&", ";")))
+    return len(secret) >= 6 and (is_exact or bool(value["scheme"])) and value["next"] not in (",", ")")
