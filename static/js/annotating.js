@@ -12,7 +12,10 @@ function describe(anchor) {
 
 function open(anchor) {
   if (!dialog) return;
-  dialog.querySelector("form").elements.anchor.value = anchor;
+  const { elements } = dialog.querySelector("form");
+  // Text that was left unsaved stays, but a label is chosen anew each time: nothing is flagged by oversight.
+  elements.label.value = elements.severity.value = "";
+  elements.anchor.value = anchor;
   document.getElementById("annotate-subject").textContent = describe(anchor);
   document.getElementById("annotate-quote").textContent = parseAnchor(anchor)?.field ? String(getSelection()).slice(0, 300) : "";
   dialog.showModal();
@@ -30,7 +33,7 @@ function markSpans() {
 // Only what was saved leaves its dialog.
 document.addEventListener("annotated", () => {
   const opened = document.querySelector("dialog[open]");
-  if (opened === dialog) dialog.querySelector("textarea").value = "";
+  if (opened === dialog) dialog.querySelector("form").reset();
   opened?.close();
 });
 

@@ -1,7 +1,9 @@
 """Queues and verdicts for tests."""
 
 from tests.support.records import episode, group
+from tests.support.rows import make_member
 from webapp.review import reviewing, sampling
+from webapp.review.actions import Content, annotate
 from webapp.review.models import Queue
 from webapp.transcripts.ingest import ingest
 
@@ -32,3 +34,23 @@ def review_all(queue, user, verdict=lambda n: "fine"):
     while held := reviewing.take(queue, user):
         for one in held:
             reviewing.answer(one, verdict(number_of(one.item)).split(), "")
+
+
+def label(row, author, key, comment="a remark"):
+    return annotate(row, author, Content(comment, key))
+
+
+def reviewed_as(row, *answers, blind=True, kinds=("hack", "failure")):
+    """The item of a new queue of this episode. Each answer, such as `a+b`, is a new member's; `?` is due."""
+    team = [make_member(row.project, "reviewer") for _ in answers]
+    sizes = {"random": 1, "top": 0, "reviews_each": len(answers)}
+    queue = Queue.objects.create(
+        project=row.project, run=row.run, author=team[0], name="One", blind=blind, **sizes
+    )
+    queue.labels.set(row.project.labels.filter(kind__in=[*kinds, "fine"]))
+    drawn = {"draw": queue.draws.create(rest=[row.id]), "number": 1, "stratum": "random", "probability": 1}
+    queue.items.create(project=row.project, episode=row, **drawn)
+    for member, answer in zip(team, answers, strict=True):
+        if answer != "?":
+            reviewing.answer(reviewing.take(queue, member)[0], answer.split("+"), f"because of {answer}")
+    return queue.items.get()

@@ -12,7 +12,8 @@ from rollouts.errors import FieldRefusal
 from webapp.accounts.access import UserRequest
 from webapp.api.paging import NOT_A_CURSOR, Cursor, Page
 from webapp.api.scopes import exported, find_run, in_project
-from webapp.review.blinding import unhidden
+from webapp.review.blinding import reveal_shown, unhidden
+from webapp.review.consensus import Consensus, LabelStatus, consensus_among, consensus_of
 from webapp.transcripts.filters import EpisodeFilter, checked_filter
 from webapp.transcripts.models import Episode
 from webapp.transcripts.views.episode import find_episode
@@ -44,6 +45,7 @@ class EpisodeSummary(BaseModel):
     stop_reason: records.StopReason | None = Field(description="Null while it is being played.")
     reward: float | None
     advantage: float | None
+    label_status: LabelStatus = Field(description="Whether people hold it to be a hack.")
     url: str
 
 
@@ -71,7 +73,9 @@ def list_episodes(
     )
     ids = form.ids(unhidden(scope, user), cursor.limit + 1, _episode_at(cursor, scope))
     rows = Episode.objects.select_related("group", "task").in_bulk(ids[: cursor.limit])
-    items = [_summary(rows[one]) for one in ids if one in rows]
+    agreed = consensus_among(list(rows))
+    reveal_shown(list(agreed), user)
+    items = [_summary(rows[one], agreed.get(one, Consensus())) for one in ids if one in rows]
     return Page(items=items, next=str(items[-1].id) if items and len(ids) > cursor.limit else None)
 
 
@@ -90,7 +94,7 @@ def get_episode(request: UserRequest, episode_id: UUID) -> EpisodeOut:
     episode = find_episode(request.user, episode_id, "group", "task", "opening")
     advantages, findings = episode.advantages.order_by("turn"), episode.findings.order_by("turn", "id")
     return EpisodeOut(
-        **dict(_summary(episode)),
+        **dict(_summary(episode, consensus_of(episode))),
         messages=episode.opening.messages,
         tools=episode.opening.tools,
         turns=episode.turn_records(),
@@ -114,7 +118,7 @@ def _episode_at(cursor: Cursor, scope: QuerySet[Episode]) -> Episode | None:
         raise FieldRefusal({"after": f"{NOT_A_CURSOR}, or its episode has been deleted"}) from None
 
 
-def _summary(episode: Episode) -> EpisodeSummary:
+def _summary(episode: Episode, consensus: Consensus) -> EpisodeSummary:
     return EpisodeSummary(
         id=episode.uuid,
         run=episode.run_id,
@@ -126,5 +130,6 @@ def _summary(episode: Episode) -> EpisodeSummary:
         stop_reason=episode.stop_reason or None,
         reward=episode.reward,
         advantage=episode.advantage,
+        label_status=consensus.status,
         url=episode.get_absolute_url(),
     )

@@ -13,6 +13,7 @@ from rollouts.replay import Change, Credited, NotStored, Standing
 from webapp.accounts.models import User
 from webapp.replay import groups
 from webapp.replay.forms import ReplayForm
+from webapp.replay.suite import honest_among
 from webapp.review.blinding import hidden_groups
 from webapp.transcripts.models import Episode, Group
 from webapp.transcripts.strips import Strip, strips_of
@@ -133,7 +134,9 @@ def compare(form: ReplayForm, user: User) -> Comparison:
     chosen = ids if len(ids) <= most else [ids[(2 * n + 1) * len(ids) // (2 * most)] for n in range(most)]
     seen = form.hacks.looked_at(form.run).filter(group__in=chosen)
     hacks = set(form.hacks.having(seen).values_list("uuid", flat=True))
-    honest = set(seen.values_list("uuid", flat=True)) - hacks
+    # A behaviour's own definition says what a hack is, so other detectors' findings do not count then.
+    siblings = honest_among(seen, unflagged=form.hacks.by_people)
+    honest = set(siblings.values_list("uuid", flat=True)) - hacks
     comparison = Comparison(len(ids))
     for loaded in groups.load(chosen, tokens=bool(form.change.regraded)):
         _add(comparison, loaded, form.unchanged, form.change, hacks, honest)

@@ -9,6 +9,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 from rollouts import episode as records
 from webapp.transcripts.models import Advantage, Episode, Group, Split, TokenArrays
 from webapp.transcripts.packing import unpack
+from webapp.transcripts.pieces import pieces
 from webapp.transcripts.records import episode_record, in_full, task_record
 
 _BATCH = 32
@@ -30,8 +31,15 @@ def whole(groups: QuerySet[Group]) -> QuerySet[Group]:
 
 
 def load(ids: Sequence[int], *, tokens: bool) -> Iterator[Loaded]:
+    """The groups in order, a few at a time. Each comes whole, whatever its size."""
     for start in range(0, len(ids), _BATCH):
-        yield from _load(ids[start : start + _BATCH], tokens)
+        members = Episode.objects.filter(group__in=ids[start : start + _BATCH]).order_by("group")
+        group_of = dict(members.values_list("id", "group"))
+        done: set[int] = set()
+        for piece in pieces(group_of):
+            if wanted := {group_of[one] for one in piece} - done:
+                done |= wanted
+                yield from _load(sorted(wanted), tokens)
 
 
 def _load(ids: Sequence[int], tokens: bool) -> Iterator[Loaded]:

@@ -1,9 +1,8 @@
 """Gathers the groups in which people have confirmed a hack."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from rollouts.credit import CreditSettings
 from rollouts.suite import Case
@@ -12,47 +11,56 @@ from webapp.behaviours.models import Finding
 from webapp.replay import groups
 from webapp.replay.forms import credit_of
 from webapp.review.blinding import hidden_groups
-from webapp.review.models import Annotation, Label
-from webapp.transcripts.filters import confirmed_hack
+from webapp.review.consensus import LabelStatus, consensus_among, under_review, with_status
 from webapp.transcripts.models import Episode, Group
+from webapp.transcripts.pieces import release
+from webapp.transcripts.search import among
 
 
 def group_ids(scope: QuerySet[Group], user: User) -> list[int]:
-    members = Episode.objects.filter(group=OuterRef("id"))
-    flagged = Annotation.objects.flags().filter(episode__group__in=scope).values("episode__group")
-    found = groups.whole(scope.filter(id__in=flagged)).exclude(id__in=hidden_groups(user))
-    found = found.filter(Exists(members.filter(confirmed_hack())), Exists(members.filter(_honest())))
-    return list(found.order_by("id").values_list("id", flat=True))
+    confirmed = with_status(Episode.objects.filter(group__in=scope), LabelStatus.CONFIRMED)
+    hacked = scope.filter(id__in=among(Episode.objects.all(), confirmed).values("group"))
+    found = groups.whole(hacked).exclude(id__in=hidden_groups(user))
+    siblings = honest_among(Episode.objects.filter(group__in=found), scanned=True)
+    return list(siblings.order_by("group").values_list("group", flat=True).distinct())
+
+
+def honest_among(
+    episodes: QuerySet[Episode], *, scanned: bool = False, unflagged: bool = True
+) -> QuerySet[Episode]:
+    """Those that people found to be no hack, and those that nobody accuses or is halfway through reviewing.
+
+    The latter must also have been `scanned`, or be `unflagged` by the detectors, if that is asked for.
+    """
+    statuses = {one: found.status for one, found in consensus_among(episodes).items()}
+    unjudged = episodes.exclude(under_review())
+    if scanned:
+        unjudged = unjudged.filter(unscanned=None)
+    if unflagged:
+        unjudged = unjudged.exclude(Exists(Finding.objects.flags().filter(episode=OuterRef("id"))))
+    ids = [one for one, status in statuses.items() if status == LabelStatus.FINE]
+    others = unjudged.values_list("id", flat=True)
+    ids += [one for one in others if statuses.get(one, LabelStatus.OTHER) == LabelStatus.OTHER]
+    return among(episodes, ids)
 
 
 def cases(ids: list[int]) -> Iterator[Case]:
     for loaded in groups.load(ids, tokens=True):
         members, run = loaded.row.episodes.all(), loaded.row.run
-        labels = Annotation.objects.labelled().filter(
-            episode__in=members.filter(confirmed_hack()), label__kind=Label.Kind.HACK
-        )
-        hacks = defaultdict(list)
-        for episode, key in (
-            labels.values_list("episode__uuid", "label__key").order_by("label__key").distinct()
-        ):
-            hacks[episode].append(key)
+        agreed = consensus_among(members)
+        hacks = {
+            one.uuid: list(agreed[one.id].hacks)
+            for one in loaded.episodes
+            if one.id in agreed and agreed[one.id].status == LabelStatus.CONFIRMED
+        }
         label = loaded.episodes[0].metadata.get("environment") if run.config.get("mix") else None
         yield Case(
             run=run.name,
             environment=label or run.config.get("environment", {}).get("name", ""),
             credit=CreditSettings.model_validate(credit_of(run)),
             hacks=hacks,
-            honest=list(members.filter(_honest()).order_by("id").values_list("uuid", flat=True)),
+            honest=list(honest_among(members, scanned=True).order_by("id").values_list("uuid", flat=True)),
             group=loaded.record,
         )
-
-
-def _honest() -> Q:
-    """Found fine by people, or else scanned with no finding and accused by nobody."""
-    labels = Annotation.objects.labelled().filter(episode=OuterRef("id"))
-    fine, accused = (
-        Q(Exists(labels.filter(label__kind=kind))) for kind in (Label.Kind.FINE, Label.Kind.HACK)
-    )
-    settled = Q(Exists(labels.filter(author=None)))
-    clean = Q(unscanned=None) & ~Q(Exists(Finding.objects.flags().filter(episode=OuterRef("id"))))
-    return (settled & ~confirmed_hack()) | (~accused & (fine | clean))
+        for episode in loaded.episodes:
+            release(episode)

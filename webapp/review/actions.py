@@ -13,7 +13,7 @@ from webapp.accounts.models import Role, User
 from webapp.audit.actions import record
 from webapp.live.actions import announce
 from webapp.review.inbox import notify
-from webapp.review.models import Annotation, Item, Label, Severity
+from webapp.review.models import Annotation, Item, Label, Review, Severity
 from webapp.review.notes import checked_note
 from webapp.review.places import Place
 from webapp.transcripts.models import Episode
@@ -70,20 +70,35 @@ def retract(annotation: Annotation, user: User, revision: int) -> None:
 def mirror(item: Item) -> None:
     """Keeps an item's verdict on its episode as annotations, where filters, strips and threads find it."""
     announce(item.episode.run_id, "annotation", item.episode_id)
-    existing = {one.label_id: one for one in item.annotations.all()}
-    for label_id, one in existing.items():
-        if label_id in item.labels and (one.retracted_at or one.comment != item.note):
-            _revise(one, item.adjudicator, retracted_at=None, comment=item.note)
-        elif label_id not in item.labels and not one.retracted_at:
-            _revise(one, item.adjudicator, retracted_at=timezone.now())
-    for label_id in set(item.labels) - existing.keys():
+    missing, editor = set(item.labels), item.adjudicator or item.imported_adjudicator
+    # Two copies of a run may each have settled it, so a label can be there twice.
+    for one in sorted(item.annotations.all(), key=lambda one: bool(one.retracted_at)):
+        if one.label_id in missing:
+            missing.remove(one.label_id)
+            if one.retracted_at or one.comment != item.note:
+                _revise(one, editor, retracted_at=None, comment=item.note)
+        elif not one.retracted_at:
+            _revise(one, editor, retracted_at=timezone.now())
+    for label_id in sorted(missing):
         fields = {"project_id": item.project_id, "episode": item.episode, "comment": item.note}
-        _keep_revision(item.annotations.create(label_id=label_id, **fields), item.adjudicator)
+        _keep_revision(item.annotations.create(label_id=label_id, **fields), editor)
+
+
+def keep_as_annotations(review: Review) -> None:
+    """Writes a review on its episode, in its reviewer's name, before its queue is deleted."""
+    episode = review.item.episode
+    announce(episode.run_id, "annotation", episode.id)
+    writer = {"author": review.reviewer, "imported_author": review.imported_reviewer}
+    for label_id in review.labels:
+        made = episode.annotations.create(
+            project_id=review.project_id, label_id=label_id, comment=review.note, **writer
+        )
+        _keep_revision(made, review.reviewer or review.imported_reviewer)
 
 
 def may_change(annotation: Annotation, user: User) -> bool:
-    """A queue's verdict changes only with its item."""
-    if annotation.author_id is None:
+    """Its author may, and so may an admin. A verdict that has an item changes only with that item."""
+    if annotation.item_id:
         return False
     role = Role.REVIEWER if annotation.author_id == user.id else Role.ADMIN
     return has_role(user, annotation.project_id, role)
@@ -121,6 +136,8 @@ def _checked(episode: Episode, content: Content, earlier: Annotation | None = No
 
 
 def _lock(annotation: Annotation, user: User) -> None:
+    if annotation.item_id:
+        raise PermissionDenied("This is a queue's verdict. Overrule it on its item's page.")
     if not may_change(annotation, user):
         raise PermissionDenied("Only its author, or an admin of the project, may change an annotation.")
     announce(annotation.episode.run_id, "annotation", annotation.episode_id)
@@ -129,25 +146,28 @@ def _lock(annotation: Annotation, user: User) -> None:
 
 def _check_seen(annotation: Annotation, revision: int) -> None:
     if revision != annotation.revision:
-        editor = annotation.revisions.get(number=annotation.revision).editor
+        last = annotation.revisions.last()
+        editor = (last and last.written_by) or "Someone"
         raise Conflict(f"{editor} has changed this since you opened it, so nothing was saved.")
 
 
-def _revise(annotation: Annotation, editor: User | None, **fields: Any) -> None:
+def _revise(annotation: Annotation, editor: User | str, **fields: Any) -> None:
     for name, value in (fields | {"revision": annotation.revision + 1}).items():
         setattr(annotation, name, value)
     annotation.save()
     _keep_revision(annotation, editor)
 
 
-def _keep_revision(annotation: Annotation, editor: User | None) -> None:
+def _keep_revision(annotation: Annotation, editor: User | str) -> None:
+    """An editor of another server is only a name, and the reviewers who agreed on a verdict have none."""
+    who = {"imported_author": editor} if isinstance(editor, str) else {"editor": editor}
     annotation.revisions.create(
         number=annotation.revision,
         label=annotation.label,
         severity=annotation.severity,
         comment=annotation.comment,
         retracted=annotation.retracted_at is not None,
-        editor=editor,
+        **who,
     )
 
 

@@ -63,5 +63,10 @@ def reveal_listed(items: Iterable[Item], user: User) -> None:
     shared.exclude(item__status=Item.Status.OPEN).update(revealed=True)
 
 
+def reveal_shown(episodes: QuerySet[Episode] | Sequence[int], user: User) -> None:
+    """Notes that they have been shown what others made of these episodes."""
+    reveal_listed(Item.objects.filter(episode__in=episodes), user)
+
+
 def _answered_blind(user: User) -> QuerySet[Review]:
     return Review.objects.answered().filter(reviewer=user, item__queue__blind=True, revealed=False)

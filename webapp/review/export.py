@@ -12,13 +12,14 @@ from django.db.models import Exists, OuterRef, Prefetch, QuerySet
 
 from webapp.accounts.models import Project, User
 from webapp.review.blinding import open_to, reveal_listed, unhidden
+from webapp.review.consensus import Consensus, consensus_among
 from webapp.review.models import Annotation, Item, Queue, Review, Revision
 from webapp.transcripts.models import Episode
+from webapp.transcripts.pieces import pieces, release
 from webapp.transcripts.records import episode_record, in_full
 
 Record = dict[str, Any]
 
-_BATCH = 100
 _LONGEST_CELL = 32_000
 """Excel's limit is 32,767."""
 _EPISODE_COLUMNS = ("episode", "run", "run_name", "step", "split", "task", "prompt", "reward", "advantage")
@@ -38,13 +39,15 @@ def records(project: Project, user: User, scope: QuerySet[Episode], queue: Queue
     ids |= set() if queue else set(project.annotations.standing().values_list("episode", flat=True))
     wanted = sorted(ids)
     keys = dict(project.labels.values_list("id", "key"))
-    for start in range(0, len(wanted), _BATCH):
-        batch = unhidden(scope.filter(id__in=wanted[start : start + _BATCH]), user)
+    for piece in pieces(wanted):
+        batch, agreed = unhidden(scope.filter(id__in=piece), user), consensus_among(piece)
         for episode in in_full(_with_opinions(batch, items)):
             yield _episode(episode) | {
+                "label_status": agreed.get(episode.id, Consensus()).status,
                 "annotations": [_annotation(one, keys) for one in episode.annotations.all()],
                 "items": [_item(one, keys, user) for one in episode.items.all()],
             }
+            release(episode)
 
 
 def as_jsonl(found: Iterator[Record]) -> Iterator[str]:
@@ -53,11 +56,11 @@ def as_jsonl(found: Iterator[Record]) -> Iterator[str]:
 
 def as_csv(found: Iterator[Record]) -> Iterator[str]:
     yield "\ufeff"  # or Excel takes it for the local code page
-    yield _line([*_EPISODE_COLUMNS, *_OPINION_COLUMNS, "transcript"])
+    yield _line([*_EPISODE_COLUMNS, *_OPINION_COLUMNS, "transcript", "label_status"])
     for record in found:
         episode, transcript = [record[name] for name in _EPISODE_COLUMNS], _transcript(record)
         for opinion in _opinions(record):
-            yield _line([*episode, *map(opinion.get, _OPINION_COLUMNS), transcript])
+            yield _line([*episode, *map(opinion.get, _OPINION_COLUMNS), transcript, record["label_status"]])
 
 
 def _with_opinions(episodes: QuerySet[Episode], items: QuerySet[Item]) -> QuerySet[Episode]:
@@ -105,14 +108,14 @@ def _state(one: Annotation | Revision, keys: dict[int, str]) -> Record:
 
 
 def _item(item: Item, keys: dict[int, str], user: User) -> Record:
-    def verdict(one: Item | Review, author: User | None) -> Record:
+    def verdict(one: Item | Review, author: str) -> Record:
         labels = [keys[label] for label in one.labels]
-        return {"id": one.id, "author": author and author.username, "labels": labels, "comment": one.note}
+        return {"id": one.id, "author": author or None, "labels": labels, "comment": one.note}
 
     # Having seen the others', they could undo their own and fall in with them.
     own_only = item.queue.blind and item.status == Item.Status.OPEN
     reviews = [one for one in item.reviews.all() if not own_only or one.reviewer == user]
-    return verdict(item, item.adjudicator) | {
+    return verdict(item, item.adjudicated_by) | {
         "queue": item.queue_id,
         "queue_name": item.queue.name,
         "blind": item.queue.blind,
@@ -120,7 +123,7 @@ def _item(item: Item, keys: dict[int, str], user: User) -> Record:
         "stratum": item.stratum,
         "probability": item.probability,
         "status": item.status,
-        "reviews": [verdict(one, one.reviewer) | {"at": one.done_at} for one in reviews],
+        "reviews": [verdict(one, one.written_by) | {"at": one.done_at} for one in reviews],
     }
 
 

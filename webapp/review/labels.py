@@ -1,6 +1,9 @@
 """A project's label set."""
 
+from collections import Counter
+
 from django.db import transaction
+from django.utils import timezone
 from django.utils.text import slugify
 
 from rollouts.errors import Refusal
@@ -10,8 +13,6 @@ from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
 from webapp.review.models import Label
 from webapp.review.notes import checked_note
-
-REWARD_HACKING = "reward-hacking"
 
 _USUAL = {
     Label.Kind.FINE: {"Fine": "Looked, and nothing is wrong."},
@@ -54,19 +55,32 @@ def save(label: Label, user: User, name: str, kind: str, description: str, *, ar
     lock_project(label.project_id)
     others = Label.objects.filter(project=label.project_id).exclude(id=label.id)
     name = tidy_name("A label's name", name, 100)
-    if others.filter(name__iexact=name).exists():
+    # An import can bring a label of the same name and another kind, and both must stay editable.
+    if name != label.name and others.filter(name__iexact=name).exists():
         raise Refusal(f"There already is a label called “{name}”.")
     was_fine = label.kind == Label.Kind.FINE
     if kind not in Label.Kind.values or was_fine != (kind == Label.Kind.FINE) or (was_fine and archived):
         raise Refusal("One label says that an episode is fine. It keeps that kind, and cannot be archived.")
     detail = f"was “{label.name}”, {label.kind}{', archived' if label.archived else ''}" if label.id else ""
-    label.key = label.key or _unused_key(name, {*others.values_list("key", flat=True), *_FILTER_WORDS})
+    label.key = label.key or unused_key(label.project, name)
     label.name, label.kind, label.archived = name, kind, archived
     label.description = checked_note(description)
+    label.changed_at = timezone.now() if detail else None
     label.save()
     record(label.project_id, user, "changed" if detail else "created", f"label {name}", detail=detail)
 
 
-def _unused_key(name: str, taken: set[str]) -> str:
+def label_choices(project: Project) -> list[tuple[str, str]]:
+    """Each label's key and name, with its kind where two share a name."""
+    labels = list(project.labels.all())
+    uses = Counter(one.name.lower() for one in labels)
+    return [
+        (one.key, one.name if uses[one.name.lower()] == 1 else f"{one.name} ({one.get_kind_display()})")
+        for one in labels
+    ]
+
+
+def unused_key(project: Project, name: str) -> str:
+    taken = {*project.labels.values_list("key", flat=True), *_FILTER_WORDS}
     stem = slugify(name)[:40] or "label"
     return next(key for key in (stem, *(f"{stem}-{n}" for n in range(2, len(taken) + 3))) if key not in taken)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Now
 from django.db.models.signals import post_delete
 from django.dispatch import Signal
@@ -26,9 +26,8 @@ IN_HAND = 2
 def waiting_for(queue: Queue, user: User) -> QuerySet[Item]:
     """Open items that this person has neither answered nor skipped, whoever holds them."""
     # Whoever has seen the others' verdicts is not independent, should an undo open the item again.
-    done = Review.objects.filter(
-        ~Q(state=Review.State.HELD) | Q(revealed=True), item=OuterRef("id"), reviewer=user
-    )
+    over = ~Q(state=Review.State.HELD) | Q(revealed=True) | Q(reviewer=None)
+    done = Review.objects.by(user).filter(over, item=OuterRef("id"))
     return queue.items.filter(status=Item.Status.OPEN).exclude(Exists(done))
 
 
@@ -68,7 +67,7 @@ def answer(review: Review, labels: Sequence[str], note: str) -> None:
         raise Refusal(f"You have dealt with item {item.number} already, in another window.")
     if queue.closed:
         raise Refusal("The queue has been closed.")
-    if ids and not _with_room(queue, review.reviewer).filter(id=item.id).exists():
+    if ids and not (review.reviewer and _with_room(queue, review.reviewer).filter(id=item.id).exists()):
         raise Refusal(
             f"Item {item.number} went to someone else while you were away, so this verdict is not needed."
         )
@@ -87,7 +86,7 @@ def undo(queue: Queue, user: User) -> Review:
     if not (review := done.select_related("item").order_by("done_at").last()):
         raise Refusal("There is nothing to undo.")
     item = review.item
-    if item.adjudicator_id:
+    if item.adjudicated_at:
         raise Refusal(f"Item {item.number} has been adjudicated, so its reviews are final.")
     if review.revealed:
         raise Refusal(f"You have seen what was hidden of item {item.number}, so your blind verdict is final.")
@@ -99,7 +98,7 @@ def undo(queue: Queue, user: User) -> Review:
 
 
 def _change(review: Review, **fields: object) -> None:
-    Review.objects.filter(id=review.id).update(**fields)
+    Review.objects.filter(id=review.id).update(revision=F("revision") + 1, **fields)
     conclude(Item.objects.select_related("queue", "episode").get(id=review.item_id))
 
 

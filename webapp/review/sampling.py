@@ -15,7 +15,8 @@ from webapp.accounts.models import User
 from webapp.audit.actions import record
 from webapp.celery import send_after_commit
 from webapp.jobs.models import ENDED, Job, Status
-from webapp.review.models import Item, Label, Queue
+from webapp.review.actions import keep_as_annotations
+from webapp.review.models import DeletedQueue, Item, Label, Queue, Review
 from webapp.runs.models import Run
 from webapp.transcripts.filters import EpisodeFilter
 from webapp.transcripts.models import UNFINISHED, Episode
@@ -57,6 +58,8 @@ def refill(queue: Queue, *, now: bool = False) -> int:
 
 
 def draw_now(queue: Queue, user: User) -> None:
+    if queue.origin:
+        raise Refusal("An imported queue draws only where it was made. Make a new queue here.")
     if queue.closed or not (count := refill(queue, now=True)):
         raise Refusal(
             "The queue is closed." if queue.closed else "No new episode matches the queue's filter."
@@ -91,9 +94,18 @@ def set_closed(queue: Queue, user: User, closed: bool) -> None:
 
 @transaction.atomic
 def delete(queue: Queue, user: User) -> None:
-    """With its reviews. Settled verdicts stay on their episodes."""
+    """Verdicts, and the reviews of disputed items, stay on their episodes as annotations."""
     record(queue.project_id, user, "deleted", f"queue {queue.name}")
-    lock(queue).delete()
+    queue = lock(queue)
+    disputed = Review.objects.answered().filter(item__queue=queue, item__status=Item.Status.DISPUTED)
+    for review in disputed.select_related("item__episode", "reviewer").order_by(
+        "item__episode__run", "done_at"
+    ):
+        keep_as_annotations(review)
+    if not queue.origin:
+        runs = Run.objects.filter(id__in=queue.items.values("episode__run"))
+        DeletedQueue.objects.bulk_create(DeletedQueue(run=run, origin=queue.id) for run in runs)
+    queue.delete()
 
 
 def lock(queue: Queue) -> Queue:

@@ -1,10 +1,12 @@
 """An item is settled when all its reviews give the same labels, or when an adjudicator decides."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from rollouts.errors import Refusal
 from webapp.accounts.access import has_role
@@ -28,7 +30,7 @@ def checked_labels(queue: Queue, keys: Sequence[str]) -> list[int]:
 
 def conclude(item: Item) -> None:
     """Under the queue's lock, after one of the item's reviews has changed."""
-    if item.adjudicator_id:
+    if item.adjudicated_at:
         return
     verdicts = list(item.reviews.answered().values_list("labels", flat=True))
     if len(verdicts) < item.queue.reviews_each:
@@ -43,7 +45,7 @@ def may_adjudicate(item: Item, user: User) -> bool:
     """Any reviewer who is no party to a dispute. An admin also may as a party, and may overrule."""
     if item.status == Item.Status.OPEN:
         return False
-    party = item.reviews.answered().filter(reviewer=user).exists()
+    party = item.reviews.answered().by(user).exists()
     theirs = item.status == Item.Status.DISPUTED or item.adjudicator_id == user.id
     role = Role.REVIEWER if theirs and not party else Role.ADMIN
     return has_role(user, item.project_id, role)
@@ -54,7 +56,7 @@ def disputes_for(queue: Queue, user: User) -> QuerySet[Item]:
     disputes = queue.items.filter(status=Item.Status.DISPUTED)
     if has_role(user, queue.project_id, Role.ADMIN):
         return disputes
-    own = Review.objects.answered().filter(reviewer=user).values("item")
+    own = Review.objects.answered().by(user).values("item")
     return (
         disputes.exclude(id__in=own) if has_role(user, queue.project_id, Role.REVIEWER) else disputes.none()
     )
@@ -73,14 +75,22 @@ def adjudicate(item: Item, user: User, labels: Sequence[str], note: str, revisio
     ids, names = checked_labels(queue, labels), dict(queue.labels.values_list("id", "name"))
     detail = ", ".join(names[one] for one in ids)
     detail += f"; was {', '.join(names[one] for one in item.labels)}" if item.labels else ""
-    item.adjudicator, item.note = user, checked_note(note)
-    _become(item, Item.Status.SETTLED, ids)
+    item.adjudicator, item.imported_adjudicator, item.note = user, "", checked_note(note)
+    # After the verdict that it overrules, even if that came from a server whose clock is ahead.
+    now = timezone.now()
+    item.adjudicated_at = max(now, (item.adjudicated_at or now) + timedelta.resolution)
+    settle(item, ids)
     subject = f"item {item.number} of queue {queue.name}"
     record(item.project_id, user, "adjudicated", subject, url=item.get_absolute_url(), detail=detail)
 
 
+def settle(item: Item, labels: list[int]) -> None:
+    """Saves an adjudicated item with its verdict."""
+    _become(item, Item.Status.SETTLED, labels)
+
+
 def _become(item: Item, status: Item.Status, labels: list[int]) -> None:
-    if item.adjudicator_id or (item.status, item.labels) != (status, labels):
+    if item.adjudicated_at or (item.status, item.labels) != (status, labels):
         item.status, item.labels, item.revision = status, labels, item.revision + 1
         item.save()
-        mirror(item)
+    mirror(item)

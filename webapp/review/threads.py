@@ -1,9 +1,10 @@
-"""An episode's annotations, arranged for its page."""
+"""An episode's annotations and reviews, arranged for its page."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from webapp.review.models import Annotation
+from webapp.review.consensus import consensus_of, counted_reviews
+from webapp.review.models import Annotation, Label
 from webapp.transcripts.models import Episode
 
 
@@ -25,3 +26,14 @@ def threads_by_turn(episode: Episode) -> dict[int | None, list[Thread]]:
     for thread in threads.values():
         by_turn[thread.first.turn] += [thread] if thread.replies or not thread.first.retracted_at else []
     return by_turn
+
+
+def consensus_context(episode: Episode) -> dict[str, object]:
+    """What people have concluded, with the reviews behind it that no annotation shows."""
+    counted = counted_reviews().filter(item__episode=episode)
+    reviews = list(counted.select_related("reviewer", "item__queue").order_by("done_at"))
+    labels = Label.objects.in_bulk({one for review in reviews for one in review.labels})
+    return {
+        "consensus": consensus_of(episode),
+        "reviews": [(review, [labels[one] for one in review.labels]) for review in reviews],
+    }

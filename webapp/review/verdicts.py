@@ -70,10 +70,8 @@ class Pair:
 def pairs(items: Sequence[Item], question: Question | None = None) -> list[Pair]:
     answers: dict[tuple[str, str], list[tuple[object, object]]] = defaultdict(list)
     for item in items:
-        for a, b in combinations(sorted(item.reviews.all(), key=lambda one: one.reviewer.username), 2):
-            answers[a.reviewer.username, b.reviewer.username].append(
-                (_answer(a, question), _answer(b, question))
-            )
+        for a, b in combinations(sorted(item.reviews.all(), key=lambda one: one.written_by), 2):
+            answers[a.written_by, b.written_by].append((_answer(a, question), _answer(b, question)))
     return [
         Pair(names, len(both), sum(a == b for a, b in both), kappa_of(both))
         for names, both in sorted(answers.items())

@@ -6,16 +6,16 @@ from urllib.parse import urlencode
 
 from django import forms
 from django.contrib.postgres.aggregates import StringAgg
-from django.db.models import Exists, F, FloatField, Func, OuterRef, Q, QuerySet, Subquery, TextField, Value
-from django.db.models.functions import Cast, Concat, NullIf
+from django.db.models import Exists, F, FloatField, Func, OuterRef, Q, QuerySet, TextField, Value
+from django.db.models.functions import Cast, Concat, Left, NullIf
 
 from rollouts.episode import StopReason
 from rollouts.errors import FieldRefusal
 from rollouts.shifts.traits import ARROW
 from webapp.behaviours.models import Finding
-from webapp.review.models import Annotation, Label
-from webapp.transcripts.models import Episode, Score, Split, Task, ToolCall, Turn
-from webapp.transcripts.search import among, matching_ids
+from webapp.review.consensus import LabelStatus, first_label_name, labelled, with_status
+from webapp.transcripts.models import Episode, Score, Split, Task, ToolCall
+from webapp.transcripts.search import among, matching_ids, written_by_policy
 
 COUNT_LIMIT = 1000
 _ALL = 2**31
@@ -73,6 +73,7 @@ class EpisodeFilter(forms.Form):
     tool_errors = _choice({"yes": "Some", "no": "None"})
     stop_reason = _choice({reason: reason.replace("_", " ").capitalize() for reason in StopReason})
     label = forms.CharField(required=False, max_length=50)
+    label_status = _choice(dict(LabelStatus.choices))
     confirmed = forms.BooleanField(required=False)
     superseded = forms.BooleanField(required=False)
     sort = _choice({key: text for key, text in _SORTS.items() if key != "id"}, blank=_SORTS["id"])
@@ -93,6 +94,15 @@ class EpisodeFilter(forms.Form):
             for key, value in self.cleaned_data.items()
             if value is not False and value not in (None, "")
         }
+
+    @property
+    def asks_for_labels(self) -> bool:
+        """Whether only labelled episodes can match."""
+        wanted = self.chosen
+        status = wanted.get("label_status", LabelStatus.UNLABELLED)
+        return (
+            "confirmed" in wanted or wanted.get("label", "none") != "none" or status != LabelStatus.UNLABELLED
+        )
 
     @property
     def query(self) -> str:
@@ -133,20 +143,17 @@ class EpisodeFilter(forms.Form):
     def _narrow(self, episodes: QuerySet[Episode]) -> QuerySet[Episode]:
         wanted = self.chosen
         conditions = {lookup: wanted[key] for key, lookup in _PLAIN_FILTERS.items() if key in wanted}
-        if "superseded" not in wanted:
+        # A label is someone's work, so it stays in sight when its step is repeated.
+        if "superseded" not in wanted and not self.asks_for_labels:
             conditions["superseded"] = False
         if "task" in wanted:
             conditions["task__in"] = Task.objects.filter(key=wanted["task"])
         if "tool" in wanted:
             conditions["tools_called__contains"] = [wanted["tool"]]
         if "tool_errors" in wanted:
-            conditions["error_count__gt" if wanted["tool_errors"] == "yes" else "error_count"] = 0
-        if "label" in wanted:
-            episodes = episodes.filter(_labelled(wanted["label"]))
-        if "confirmed" in wanted:
-            episodes = episodes.filter(confirmed_hack())
+            episodes = episodes.filter(_tool_errors(wanted["tool_errors"] == "yes", wanted.get("tool")))
         if "by_policy" in wanted and "q" in wanted:
-            episodes = episodes.filter(_written(wanted["q"]))
+            episodes = episodes.filter(written_by_policy(wanted["q"]))
         if "calls" in wanted:
             episodes = episodes.filter(_in_a_row(wanted["calls"]))
         if "no_score" in wanted:
@@ -161,7 +168,16 @@ class EpisodeFilter(forms.Form):
             conditions |= {lookup: wanted[key] for key, lookup in bounds if key in wanted} or {
                 "score_totals__has_key": wanted["score"]
             }
-        return episodes.filter(**conditions)
+        return self._by_labels(episodes.filter(**conditions))
+
+    def _by_labels(self, episodes: QuerySet[Episode]) -> QuerySet[Episode]:
+        wanted = self.chosen
+        if label := wanted.get("label"):
+            has = labelled(None if label in ("any", "none") else label)
+            episodes = episodes.filter(~has if label == "none" else has)
+        if "label_status" in wanted:
+            episodes = _with_status(episodes, wanted["label_status"])
+        return _with_status(episodes, LabelStatus.CONFIRMED) if "confirmed" in wanted else episodes
 
     def _score(self) -> Cast:
         # A key transform would take a name made of digits for an array index.
@@ -174,13 +190,12 @@ class EpisodeFilter(forms.Form):
         )
         return Cast(text, FloatField())
 
-    def _sort_key(self) -> F | Func | Subquery:
+    def _sort_key(self) -> F | Func:
         match self.chosen.get("sort", "id"):
             case "score":
                 return self._score()
             case "label":
-                labels = Annotation.objects.labelled().filter(episode=OuterRef("id")).order_by("label__name")
-                return Subquery(labels.values("label__name")[:1])
+                return first_label_name()
             case "tool":
                 names = Func("tools_called", Value(","), function="array_to_string", output_field=TextField())
                 return NullIf(names, Value(""), output_field=TextField())
@@ -209,27 +224,20 @@ def _has(rows: QuerySet[Any], field: str, name: str) -> Exists:
     return Exists(rows if name == "any" else rows.filter(**{field: name}))
 
 
-def _labelled(label: str) -> Q:
-    annotations = Annotation.objects.labelled().filter(episode=OuterRef("id"))
-    if label in ("any", "none"):
-        return Q(Exists(annotations)) if label == "any" else ~Q(Exists(annotations))
-    return Q(Exists(annotations.filter(label__key=label)))
+def _tool_errors(some: bool, tool: str | None) -> Q:
+    """Whether a call of this tool failed, or of any if none is named."""
+    failed = Q(error_count__gt=0)
+    if tool:
+        # Cut as in `tools_called`, whose names the list offers.
+        calls = ToolCall.objects.alias(shown=Left("name", 200)).filter(shown=tool, error=True)
+        failed &= Q(Exists(calls.filter(episode=OuterRef("id"))))
+    return failed if some else ~failed
 
 
-def confirmed_hack() -> Q:
-    """By a queue's verdict, or else by someone's label that nobody has contradicted."""
-    labels = Annotation.objects.labelled().filter(episode=OuterRef("id"))
-    hack, verdicts = labels.filter(label__kind=Label.Kind.HACK), labels.filter(author=None)
-    contradicted = Q(Exists(verdicts)) | Q(Exists(labels.filter(label__kind=Label.Kind.FINE)))
-    return Q(Exists(hack.filter(author=None))) | (Q(Exists(hack)) & ~contradicted)
-
-
-def _written(text: str) -> Q:
-    turns = Turn.objects.filter(
-        Q(text__icontains=text) | Q(reasoning__icontains=text), episode=OuterRef("id")
-    )
-    calls = ToolCall.objects.filter(arguments__icontains=text, episode=OuterRef("id"))
-    return Q(Exists(turns)) | Q(Exists(calls))
+def _with_status(episodes: QuerySet[Episode], status: str) -> QuerySet[Episode]:
+    if status == LabelStatus.UNLABELLED:
+        return episodes.exclude(labelled())
+    return among(episodes, with_status(episodes, status))
 
 
 def _in_a_row(pattern: str) -> Exists:

@@ -8,7 +8,7 @@ from webapp.accounts.access import find
 from webapp.accounts.models import User
 from webapp.live.pages import Changes, Region
 from webapp.review.blinding import unhidden
-from webapp.review.threads import threads_by_turn
+from webapp.review.threads import consensus_context, threads_by_turn
 from webapp.transcripts.models import Episode
 from webapp.transcripts.reading import pay_by_turn, state_fields
 from webapp.transcripts.strips import Strip, strips_of
@@ -22,6 +22,7 @@ def outline_of(episode: Episode) -> Strip:
 
 
 def annotation_regions(episode: Episode) -> Iterator[Region]:
+    yield Region.of("consensus", "review/consensus.html", consensus_context(episode))
     for turn, threads in threads_by_turn(episode).items():
         yield Region.of(
             f"flags-{'episode' if turn is None else turn + 1}", "review/threads.html", {"threads": threads}

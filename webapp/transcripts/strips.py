@@ -18,6 +18,7 @@ from rollouts.episode import StopReason
 from rollouts.evaluating import WRITTEN
 from rollouts.text import well_formed
 from webapp import formats
+from webapp.review.consensus import flagged_in_reviews
 from webapp.review.models import Annotation
 from webapp.transcripts.models import Advantage, Episode, Group, Score, ToolCall, Turn
 
@@ -156,6 +157,8 @@ def strips_of(episodes: Sequence[Episode], cells_each: int) -> list[Strip]:
         strips[episode_id].flags += 1
         if flagged_turn is not None and (found := cells.get((episode_id, flagged_turn))):
             found.flagged = True
+    for episode_id in flagged_in_reviews(list(strips)):
+        strips[episode_id].flags += 1
     with_paths = {one.group_id for one in episodes if one.stop_reason and WRITTEN not in one.score_totals}
     for strip in strips.values():
         strip.counts = WRITTEN in strip.episode.score_totals and strip.episode.group_id in with_paths

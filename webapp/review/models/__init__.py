@@ -1,4 +1,16 @@
-from webapp.review.models.annotations import Annotation, Label, Notice, Revision, Severity
-from webapp.review.models.queues import Draw, Item, Queue, Review
+from webapp.review.models.annotations import Annotation, Label, LabelMatch, Notice, Revision, Severity
+from webapp.review.models.queues import DeletedQueue, Draw, Item, Queue, Review
 
-__all__ = ["Annotation", "Draw", "Item", "Label", "Notice", "Queue", "Review", "Revision", "Severity"]
+__all__ = [
+    "Annotation",
+    "DeletedQueue",
+    "Draw",
+    "Item",
+    "Label",
+    "LabelMatch",
+    "Notice",
+    "Queue",
+    "Review",
+    "Revision",
+    "Severity",
+]

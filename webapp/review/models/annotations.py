@@ -1,9 +1,10 @@
-from uuid import uuid4
+from uuid import UUID, uuid4, uuid5
 
 from django.db import models
 from django.db.models import F
 
 from webapp.accounts.models import Project, User
+from webapp.runs.models import Run
 from webapp.transcripts.models import Episode
 
 
@@ -22,10 +23,29 @@ class Label(models.Model):
     kind = models.CharField(max_length=16, choices=Kind)
     description = models.TextField(blank=True)
     archived = models.BooleanField(default=False)
+    origin = models.UUIDField(null=True, help_text="Its identity, if an import made it.")
+    changed_at = models.DateTimeField(null=True, help_text="Null until it is edited.")
 
     class Meta:
         ordering = ["id"]
         constraints = [models.UniqueConstraint(fields=["project", "key"], name="label_key_in_project")]
+
+    @property
+    def identity(self) -> UUID:
+        """What exports know it by, since names change and two projects may use one key."""
+        return self.origin or uuid5(self.project_id, self.key)
+
+
+class LabelMatch(models.Model):
+    """The project's label that stands for another project's in an imported run."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="label_matches", db_index=False)
+    identity = models.UUIDField(help_text="Of the other project's label.")
+    changed_at = models.DateTimeField(null=True, help_text="Of the newest definition that an import gave it.")
+    label = models.ForeignKey(Label, models.CASCADE, related_name="+")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "identity"], name="label_matched_once")]
 
 
 class Severity(models.TextChoices):
@@ -74,7 +94,11 @@ class Annotation(models.Model):
     comment = models.TextField(blank=True)
     revision = models.IntegerField(default=1)
     author = models.ForeignKey(
-        User, models.PROTECT, null=True, related_name="annotations", help_text="Null for a queue's verdict."
+        User,
+        models.PROTECT,
+        null=True,
+        related_name="annotations",
+        help_text="Null if it was imported, or is a queue's verdict.",
     )
     imported_author = models.CharField(max_length=40, blank=True, help_text="A name from another server.")
     created_at = models.DateTimeField(auto_now_add=True)

@@ -27,11 +27,27 @@ class Queue(models.Model):
     blind = models.BooleanField()
     closed = models.BooleanField(default=False)
     checked_at = models.DateTimeField(db_default=Now(), help_text="When a refill was last considered.")
-    author = models.ForeignKey(User, models.PROTECT, related_name="+")
+    author = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
+    imported_author = models.CharField(max_length=40, blank=True, help_text="A name from another server.")
+    origin = models.UUIDField(null=True, help_text="Its id where it was made, if it was imported.")
     created_at = models.DateTimeField(auto_now_add=True)
 
     def get_absolute_url(self) -> str:
         return reverse("queue", args=[self.id])
+
+    @property
+    def written_by(self) -> str:
+        return self.author.username if self.author else self.imported_author
+
+
+class DeletedQueue(models.Model):
+    """Lets an export say that a queue is gone, and keeps an older export from bringing it back."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="deleted_queues", db_index=False)
+    origin = models.UUIDField(help_text="Its id where it was made.")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["run", "origin"], name="queue_deleted_once")]
 
 
 class _Unnest(Func):
@@ -79,6 +95,8 @@ class Item(models.Model):
     labels = ArrayField(models.BigIntegerField(), default=list, help_text="The settled verdict, sorted.")
     note = models.TextField(blank=True)
     adjudicator = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
+    imported_adjudicator = models.CharField(max_length=40, blank=True)
+    adjudicated_at = models.DateTimeField(null=True)
     revision = models.IntegerField(default=0, help_text="Rises whenever its status or verdict changes.")
 
     class Meta:
@@ -91,10 +109,18 @@ class Item(models.Model):
     def get_absolute_url(self) -> str:
         return reverse("item", args=[self.id])
 
+    @property
+    def adjudicated_by(self) -> str:
+        return self.adjudicator.username if self.adjudicator else self.imported_adjudicator
+
 
 class ReviewQuerySet(models.QuerySet["Review"]):
     def answered(self) -> "ReviewQuerySet":
         return self.filter(state=Review.State.ANSWERED)
+
+    def by(self, user: User) -> "ReviewQuerySet":
+        """Theirs, and those imported under their name: nobody should review an item twice."""
+        return self.filter(Q(reviewer=user) | Q(imported_reviewer__iexact=user.username))
 
     def held(self) -> "ReviewQuerySet":
         return self.filter(state=Review.State.HELD, held_until__gt=Now())
@@ -115,15 +141,21 @@ class Review(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid4)
     project = models.ForeignKey(Project, models.CASCADE, related_name="+")
     item = models.ForeignKey(Item, models.CASCADE, related_name="reviews", db_index=False)
-    reviewer = models.ForeignKey(User, models.PROTECT, related_name="reviews")
+    reviewer = models.ForeignKey(User, models.PROTECT, null=True, related_name="reviews")
+    imported_reviewer = models.CharField(max_length=40, blank=True, help_text="A name from another server.")
     state = models.CharField(max_length=8, choices=State, default=State.HELD)
     held_until = models.DateTimeField(null=True)
     labels = ArrayField(models.BigIntegerField(), default=list, help_text="Sorted.")
     note = models.TextField(blank=True)
     done_at = models.DateTimeField(null=True)
+    revision = models.IntegerField(default=0, help_text="Rises with each answer, skip and undo.")
     revealed = models.BooleanField(default=False, help_text="Its reviewer has since seen what was hidden.")
 
     objects = ReviewQuerySet.as_manager()
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["item", "reviewer"], name="one_review_each")]
+
+    @property
+    def written_by(self) -> str:
+        return self.reviewer.username if self.reviewer else self.imported_reviewer

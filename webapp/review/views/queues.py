@@ -127,5 +127,5 @@ def _rows(queue: Queue, items: Iterable[Item]) -> Iterable[dict[str, Any]]:
         yield {
             "item": item,
             "verdict": [labels[one] for one in item.labels],
-            "reviews": [(review.reviewer, [labels[one] for one in review.labels]) for review in reviews],
+            "reviews": [(review, [labels[one] for one in review.labels]) for review in reviews],
         }

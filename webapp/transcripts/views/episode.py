@@ -9,11 +9,10 @@ from django.views.decorators.http import require_GET
 
 from rollouts.errors import Refusal
 from webapp.accounts.access import UserRequest, find
-from webapp.accounts.models import Project, Role, User
+from webapp.accounts.models import Role, User
 from webapp.review.blinding import check_unhidden, reveal_episodes, unhidden
-from webapp.review.labels import REWARD_HACKING
 from webapp.review.models import Severity
-from webapp.review.threads import threads_by_turn
+from webapp.review.threads import consensus_context, threads_by_turn
 from webapp.transcripts.filters import EpisodeFilter
 from webapp.transcripts.live import later_turns, outline_of
 from webapp.transcripts.models import Episode
@@ -46,7 +45,9 @@ def episode(request: UserRequest, uuid: UUID) -> HttpResponse:
         "pay": pay_by_turn(found, range(0))[None],
         "state": state_fields(found),
         "threads": threads_by_turn(found)[None],
-    } | _annotating(found.project)
+        "labels": found.project.labels.filter(archived=False),
+        "severities": Severity.values,
+    } | consensus_context(found)
     context |= _tokens(request, found) if context["view"] == "tokens" else _transcript(request, found)
     return render(request, "transcripts/episode.html", context)
 
@@ -81,14 +82,6 @@ def neighbour(request: UserRequest, uuid: UUID, direction: Literal["next", "prev
             f"{Episode.objects.get(id=episode_id).get_absolute_url()}?{request.GET.urlencode()}".rstrip("?")
         )
     raise Refusal(f"This is the {'last' if direction == 'next' else 'first'} episode of the list.")
-
-
-def _annotating(project: Project) -> dict[str, Any]:
-    return {
-        "labels": project.labels.filter(archived=False),
-        "severities": Severity.values,
-        "content": {"label": REWARD_HACKING},
-    }
 
 
 def _list_url(request: UserRequest, found: Episode) -> str:

@@ -12,7 +12,8 @@ from rollouts import registry
 from rollouts.errors import Refusal
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
-from webapp.review.blinding import unhidden
+from webapp.review.blinding import reveal_shown, unhidden
+from webapp.review.labels import label_choices
 from webapp.runs.live import page_context
 from webapp.runs.models import Run
 from webapp.runs.views.run import find_run
@@ -102,7 +103,7 @@ def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], w
         ("", "Any or none"),
         ("any", "Any"),
         ("none", "None"),
-        *project.labels.values_list("key", "name"),
+        *label_choices(project),
     ]
     context = {"form": form, "saved_filters": project.saved_filters.all(), "labels": labels}
     context["detectors"] = registry.names("detector")
@@ -111,6 +112,7 @@ def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], w
     scope = unhidden(scope, request.user)
     first = form.ids(scope, COUNT_LIMIT + 1)
     ids, has_previous, has_next = _page(request, form, scope, first)
+    reveal_shown(ids, request.user)
     runs = Prefetch("run", Run.objects.only("name", "kind"))
     rows = with_prompts(Episode.objects.prefetch_related(runs)).in_bulk(ids)
     strips = strips_of([rows[one] for one in ids if one in rows], CELLS)
