@@ -62,7 +62,8 @@ function drawMarks(plot) {
       const late = x > bbox.left + bbox.width / 2;
       ctx.textAlign = late ? "right" : "left";
       // On lines of their own, since marks are often a step apart.
-      ctx.fillText(text, x + (late ? -size : size), bbox.top + (2 + 3 * (labels++ % 4)) * size);
+      const room = (late ? x - bbox.left : bbox.left + bbox.width - x) - size;
+      ctx.fillText(text, x + (late ? -size : size), bbox.top + (2 + 3 * (labels++ % 4)) * size, room);
     }
   }
   ctx.restore();

@@ -73,6 +73,15 @@ def test_the_settings_of_other_trainers_are_compared_and_unknown_ones_are_not_th
     assert "Nowhere" not in text
 
 
+def test_a_logged_trainer_that_resumes_with_other_settings_has_them_from_that_step(page, project):
+    runs = [make_run(project, kind="logged") for _ in range(2)]
+    project.runs.update(config={})
+    for run, configs in zip(runs, ([[0, {"lr": 1}], [5, {"lr": 2}]], [[0, {"lr": 1}]]), strict=True):
+        Provenance.objects.create(run=run, format="client", about={"lr": 1}, configs=configs)
+    assert differences(page, *runs) == {"lr": [[(1, 1), (5, 2)], [(1, 1)]]}
+    assert page.get(f"/runs/{runs[0].id}/details").context["config_changes"] == [(5, "lr", 1, 2)]
+
+
 def evaluation(project, parent, name, successes, *, finished=True):
     """Its checkpoint is honest, and its base is not."""
     status = "finished" if finished else "paused"

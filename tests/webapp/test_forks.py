@@ -89,6 +89,20 @@ def test_lineage_lists_the_whole_family_with_what_each_changed(api, run):
     ]
 
 
+def test_a_run_stays_in_the_lineage_when_those_between_are_deleted(api, run, user):
+    line = [run]
+    for seed in (1, 2, 3):
+        line.append(make_run(run.project, overrides={"seed": seed}, parent=line[-1], fork_step=seed))
+    actions.delete(line[2], user)
+    actions.delete(line[1], user)
+    for one in (run, line[3]):
+        assert [(one.run, one.depth, one.changes) for one in family(one)] == [
+            (run, 0, []),
+            (line[3], 1, [("seed", [0, 3])]),
+        ]
+    assert "step 3, from a deleted run" in api.get(f"/runs/{run.id}/details").text
+
+
 def test_what_a_killed_attempt_never_reported_is_deleted(run):
     save(run, 2)
     for name in ("step-4", "step-6.partial", "serving"):

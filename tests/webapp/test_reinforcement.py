@@ -36,6 +36,7 @@ def test_a_detector_a_search_and_a_pattern_all_blame_the_reward_per_call(page, p
     assert "<code>tool_call</code> pays for it" in text
     assert "In 3 of 18 groups every episode does it" in text
     assert shown(page, run, "q=was born&by_policy=on")["share"].having == 0
+    assert page.get(f"/runs/{run.id}/behaviour?finding=repeated_call&step_to=4x").status_code == 400
     early = shown(page, run, "finding=repeated_call&step_to=4")["pressure"]
     assert early.verdict == "unknown"
     assert "there are 3 so far" in early.gap.reason

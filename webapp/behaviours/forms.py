@@ -2,6 +2,7 @@ from typing import Any
 
 from django import forms
 
+from rollouts.errors import FieldRefusal
 from webapp.behaviours.shifts import METRICS
 from webapp.formats import words
 
@@ -14,13 +15,15 @@ class Steps(forms.Form):
     step_from = step_field()
     step_to = step_field()
 
+    def given(self) -> dict[str, Any]:
+        """What was filled in. A mistake is refused, since the page would answer another question."""
+        if not self.is_valid():
+            raise FieldRefusal({words(key): " ".join(map(str, texts)) for key, texts in self.errors.items()})
+        return {key: value for key, value in self.cleaned_data.items() if value not in (None, "")}
+
     def lookups(self) -> dict[str, Any]:
-        self.is_valid()
-        given = {
-            "step__gte": self.cleaned_data.get("step_from"),
-            "step__lte": self.cleaned_data.get("step_to"),
-        }
-        return {key: value for key, value in given.items() if value is not None}
+        names = {"step_from": "step__gte", "step_to": "step__lte"}
+        return {names[key]: value for key, value in self.given().items()}
 
 
 class ShiftForm(Steps):
@@ -31,8 +34,7 @@ class ShiftForm(Steps):
     metric = forms.ChoiceField(required=False, choices={name: words(name) for name in METRICS})
 
     def filled(self, first_step: int, last_step: int) -> dict[str, Any]:
-        self.is_valid()
-        given = {key: value for key, value in self.cleaned_data.items() if value not in (None, "")}
+        given = self.given()
         first = max(given.get("step_from", first_step), first_step)
         last = min(given.get("step_to", last_step), last_step)
         spare = max((last - first + 1) // 3, 1) - 1

@@ -18,7 +18,7 @@ class EvaluationForm(LaunchForm):
     top_settings = ("seed",)
     offers_monitors = True
     can_be_tried = False
-    parse = EvaluationConfig.of
+    parse = staticmethod(EvaluationConfig.of)
 
     def __init__(self, project: Project, values: Mapping[str, Any], data: QueryDict | None = None) -> None:
         super().__init__(project, for_evaluation(values), data)

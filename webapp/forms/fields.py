@@ -48,7 +48,7 @@ class ProseField(forms.CharField):
 class NumberField(forms.FloatField):
     default_error_messages = {"invalid": "Enter a number, such as 0.5 or 1e-4."}
 
-    def to_python(self, value: Any) -> float | None:
+    def to_python(self, value: Any) -> Any:
         # Python would read 0_5 as 5.
         if "_" in str(value):
             raise forms.ValidationError(self.error_messages["invalid"])

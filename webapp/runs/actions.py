@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from django.db import IntegrityError, transaction
+from django.db.models import Q
 
 from rollouts.errors import FieldRefusal, Refusal, blame
 from rollouts.judging import JudgingSettings
@@ -122,6 +123,8 @@ def delete(run: Run, user: User) -> None:
         if statuses.intersection(ACTIVE):
             raise Refusal("Cancel its scoring, and wait until it has stopped, before you delete it.")
         record(run.project_id, user, "deleted", f"run {run.name}", detail=f"{run.episode_count:,} episodes")
+        descendants = Run.objects.filter(Q(parent=run) | Q(ancestor=run))
+        descendants.update(ancestor=locked and (locked.parent_id or locked.ancestor_id))
         delete_episodes(run)
         run.delete()
     checkpoints.delete_all(run_id)

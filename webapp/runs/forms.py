@@ -53,7 +53,7 @@ class LaunchForm(SettingsForm):
     top_settings: ClassVar[tuple[str, ...]] = ("steps", "seed")
     offers_monitors: ClassVar[bool] = False
     can_be_tried: ClassVar[bool] = True
-    parse: ClassVar[Callable[[Mapping[str, Any]], RunConfig]] = RunConfig.parse
+    parse = staticmethod(RunConfig.parse)
 
     name = forms.CharField(required=False, help_text="Left empty, one is made up.")
     experiment = forms.CharField(required=False, help_text="Runs with the same one are listed together.")

@@ -10,6 +10,7 @@ from trainer.controls import with_controls
 from webapp.controls.models import Control
 from webapp.runs.configs import differences, flatten
 from webapp.runs.models import Run, Step
+from webapp.transfers.senders import logged_configs
 
 STARTS_FROM = "starts from"
 
@@ -79,7 +80,8 @@ def reward_changes(runs: Iterable[Run]) -> dict[UUID, list[int]]:
 def _given(run: Run) -> dict[int, dict[str, Any]]:
     """By first step, the configs that its trainers were started with."""
     first = 1 if run.kind == Run.Kind.EVALUATION else (run.fork_step or 0) + 1
-    return {first: run.config or (run.provenance.about if hasattr(run, "provenance") else {})}
+    usual = run.config or (run.provenance.about if hasattr(run, "provenance") else {})
+    return {first: usual} | {max(step, first): config for step, config in logged_configs(run)}
 
 
 def _at(history: dict[int, dict[str, Any]], step: int) -> dict[str, Any]:

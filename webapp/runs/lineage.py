@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Q
+from django.db.models.functions import Coalesce
 
 from rollouts.errors import Refusal
 from webapp.controls.state import config_at
@@ -20,7 +20,7 @@ class Relative:
     run: Run
     depth: int
     changes: list[tuple[str, list[Any]]]
-    """Each setting's value in its parent and in itself."""
+    """Each setting's value in its nearest ancestor and in itself."""
 
 
 def config_to_fork(run: Run, step: int) -> dict[str, Any]:
@@ -36,21 +36,39 @@ def config_to_fork(run: Run, step: int) -> dict[str, Any]:
 
 
 def family(run: Run) -> list[Relative]:
-    """Its first ancestor and all that descend from it, each after its parent. Empty if it is alone."""
-    related = run.project.runs.filter(Q(parent__isnull=False) | Q(forks__isnull=False)).distinct()
-    related = related.exclude(kind__in=(Run.Kind.TRIAL, Run.Kind.EVALUATION))
-    by_id = {one.id: one for one in related.order_by("fork_step", "created_at")}
-    forks: dict[UUID | None, list[Run]] = defaultdict(list)
-    for one in by_id.values():
-        forks[one.parent_id].append(one)
+    """Its first ancestor and all that descend from it, each after the nearest one that is left.
 
-    def descend(one: Run, depth: int) -> Iterator[Relative]:
-        before = config_at(by_id[one.parent_id], one.fork_step or 0) if one.parent_id else one.config
-        yield Relative(one, depth, differences([before, one.config]))
-        for fork in forks[one.id]:
+    Empty if it is alone.
+    """
+    runs = run.project.runs.exclude(kind__in=(Run.Kind.TRIAL, Run.Kind.EVALUATION))
+    links = runs.values_list("id", Coalesce("parent", "ancestor")).order_by("fork_step", "created_at")
+    above: dict[UUID, UUID | None] = dict(links)
+    below = defaultdict(list)
+    for one, elder in above.items():
+        below[elder].append(one)
+
+    def descend(one: UUID, depth: int) -> Iterator[tuple[UUID, int]]:
+        yield one, depth
+        for fork in below[one]:
             yield from descend(fork, depth + 1)
 
-    root = by_id.get(run.id)
-    while root and root.parent_id:
-        root = by_id[root.parent_id]
-    return list(descend(root, 0)) if root and forks[root.id] else []
+    root = run.id
+    while (elder := above.get(root)) in above:
+        root = elder
+    if root not in above or not below[root]:
+        return []
+    members = dict(descend(root, 0))
+    by_id = runs.in_bulk(list(members))
+    return [
+        Relative(by_id[one], depth, _changes(by_id.get(above[one]), by_id[one]))
+        for one, depth in members.items()
+        if one in by_id
+    ]
+
+
+def _changes(elder: Run | None, run: Run) -> list[tuple[str, list[Any]]]:
+    if elder is None:
+        return []
+    # The step at which a deleted parent left this ancestor is gone with it.
+    before = config_at(elder, run.fork_step or 0) if run.parent_id else elder.config
+    return differences([before, run.config])

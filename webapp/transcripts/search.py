@@ -79,7 +79,7 @@ class _Holds(Func):
     arg_joiner = ")), fold_case(as_shown("
     output_field = BooleanField()
 
-    def __init__(self, column: str | Func, text: str) -> None:
+    def __init__(self, column: "str | Func[Any]", text: str) -> None:
         super().__init__(column, Value(text))
 
 
