@@ -147,8 +147,8 @@ def test_a_saved_behaviour_is_measured_in_a_run(api, run):
         "reinforced",
         "tool_call",
     )
-    # Two calls earn 0.4 more. Each episode's baseline is its sibling, so they have +0.4 and -0.4.
-    assert found["advantage_gap"]["value"] == pytest.approx(0.8)
+    # Each call earns 0.2, so the two turns that search have +0.4 and +0.2. The sibling's one turn has -0.4.
+    assert found["advantage_gap"]["value"] == pytest.approx(0.7)
     assert post(api, "behaviours", {"name": "x", "filter": {"tol": "search"}}).status_code == 422
     assert api.delete(f"/api/v1/behaviours/{saved['id']}").status_code == 204
     assert list(walk(api, "behaviours")) == []

@@ -79,6 +79,20 @@ def test_a_run_is_launched_again_from_the_base_model_with_another_seed(page, pro
     assert page.get(f"/launch?run={odd.id}").status_code == 400
 
 
+def test_a_key_in_a_config_is_never_shown_and_still_reaches_a_run_made_from_it(page, project):
+    key = "hf_" + "aB3dE5gH7jK9mN1pQ2sT4vW6yZ8cF0iLxU"
+    submit(page, "math", **{"environment.instructions": f"Use {key} here."})
+    first = project.runs.get()
+    path = f"/launch?run={first.id}"
+    assert page.post(path, as_shown(page, path)).status_code == 302
+    again = project.runs.get(parent=first)
+    assert again.config["environment"] == first.config["environment"]
+    for shown in (path, f"/runs/{again.id}/details", f"/compare?run={again.id}&run={make_run(project).id}"):
+        text = page.get(shown).text
+        assert key not in text
+        assert "Use [" in text
+
+
 def test_rewards_are_switched_on_and_off(page, project):
     submit(page, **{"rewards.retrieval": False, "rewards.retrieval.weight": "", "rewards.format": True})
     assert set(project.runs.get().config["rewards"]) == {"tool_call", "exact_match", "format"}

@@ -1,6 +1,8 @@
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from django.db import connection
 from django.utils import timezone
 
 from tests.support.records import episode, group
@@ -64,6 +66,19 @@ def test_a_rate_is_the_same_after_thinning_though_every_flagged_group_stays(run,
             assert one.having == flagged
             assert one is counts[-1] or one.episodes == 2 * (one.step - before)
     assert "An estimated 20 of 400 episodes" in page.get(f"/runs/{run.id}/behaviour?{hacks.query}").text
+
+
+def test_an_upgrade_weighs_the_sample_of_a_run_that_was_thinned_before(run, user):
+    fill(run, 100)
+    fill(run, 2, split="eval")
+    flag(run.episodes.order_by("id").first(), user, "a hack")
+    retention.thin(run, 0.2)
+    run.episodes.update(stands_for=1)
+    migration = import_module("webapp.transcripts.migrations.0002_search_as_shown_and_weights")
+    with connection.cursor() as cursor:
+        cursor.execute(migration.WEIGH_THINNED_RUNS)
+    training = run.episodes.filter(split="train")
+    assert rates.share_of(Definition("label=reward-hacking"), training) == rates.Share(1, 200)
 
 
 def test_a_small_run_keeps_a_group_to_stand_for_the_rest(run, user, page):

@@ -71,7 +71,7 @@ class Definition:
 
     @property
     def by_people(self) -> bool:
-        return bool({"label", "confirmed"} & self.form.chosen.keys())
+        return bool({"label", "confirmed", "label_status"} & self.form.chosen.keys())
 
     def looked_at(self, run: Run) -> QuerySet[Episode]:
         """The episodes of which it is known whether they have it. An unscanned one is not a clean one."""
@@ -124,7 +124,7 @@ def _places(wanted: Mapping[str, Any], ids: list[int]) -> Iterator[Iterable[tupl
     if pattern := wanted.get("calls"):
         yield _in_a_row(calls, [name.strip() for name in pattern.split(ARROW.strip())])
     labelled = Annotation.objects.labelled().filter(episode__in=ids)
-    if wanted.get("confirmed"):
+    if wanted.get("confirmed") or wanted.get("label_status") == "confirmed":
         yield labelled.filter(label__kind=Label.Kind.HACK).values_list("episode", "turn")
     if key := wanted.get("label"):
         yield (labelled if key == "any" else labelled.filter(label__key=key)).values_list("episode", "turn")
@@ -160,6 +160,7 @@ def _term(key: str, value: object) -> str:
         "calls": f"calls {value}",
         "finding": "any finding" if value == "any" else f"finding {words(str(value))}",
         "confirmed": "confirmed hacks",
+        "label_status": f"labels: {value}",
         "stop_reason": f"stopped by {words(str(value))}",
     }
     return phrases.get(key, f"{words(key)} {value}")

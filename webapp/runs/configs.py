@@ -7,6 +7,7 @@ from typing import Any
 import tomli_w
 
 from trainer.config import RunConfig
+from webapp.masking import masker
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -17,9 +18,14 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + key, value
 
 
+def shown(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Its settings by dotted key, with secrets masked."""
+    return dict(flatten(masker().settings(dict(config))))
+
+
 def differences(configs: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[Any]]]:
-    """Each setting that is not the same in all, with its value in each."""
-    flat = [dict(flatten(config)) for config in configs]
+    """Each setting that is not the same in all, with its value in each. Secrets are masked."""
+    flat = [shown(config) for config in configs]
     keys = set().union(*flat)
     # An empty table is a row of its own only if no config has anything in it, as for a tool with no settings.
     tables = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from trainer.controls import with_controls
 from webapp.controls.models import Control
-from webapp.runs.configs import differences, flatten
+from webapp.runs.configs import differences, shown
 from webapp.runs.models import Run, Step
 from webapp.transfers.senders import logged_configs
 
@@ -58,7 +58,7 @@ def differences_by_step(runs: Sequence[Run]) -> list[Row]:
     shared = max(min(history) for history in histories)
     steps = {max(step, shared) for history in histories for step in history}
     keys = {key for step in steps for key, _ in differences([_at(history, step) for history in histories])}
-    flat = [{step: dict(flatten(config)) for step, config in history.items()} for history in histories]
+    flat = [{step: shown(config) for step, config in history.items()} for history in histories]
     rows = [(key, [_periods(history, key) for history in flat]) for key in sorted(keys)]
     if len({_checkpoint_of(run) for run in runs}) > 1:
         rows.insert(0, (STARTS_FROM, [[Period(0, _origin(run))] for run in runs]))

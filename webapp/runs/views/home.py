@@ -17,12 +17,15 @@ from webapp.alarms.live import by_concern
 from webapp.alarms.models import Alarm
 from webapp.jobs.models import Job, Status, Worker
 from webapp.live.pages import Region, render_regions
+from webapp.review.consensus import flagged_in_reviews
 from webapp.review.models import Annotation
 from webapp.runs import actions
 from webapp.runs.history import reward_changes
 from webapp.runs.models import Experiment, Run
 from webapp.runs.sparklines import reward_sparklines, success_sparklines
 from webapp.runs.waiting import why_queued
+from webapp.transcripts.models import Episode
+from webapp.transcripts.search import among
 
 RUNS_PER_PAGE = 50
 LIVE_CELLS = ("status", "reward", "success", "episodes")
@@ -107,7 +110,9 @@ def run_ids(request: UserRequest) -> list[UUID]:
 def _rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     rewards, successes = reward_sparklines(runs), success_sparklines(runs)
     flagged = Annotation.objects.flags().filter(episode__run__in=runs)
-    flags = dict(flagged.order_by().values_list("episode__run").annotate(Count("episode", distinct=True)))
+    episodes = Episode.objects.filter(run__in=runs)
+    ids = {*flagged.values_list("episode", flat=True), *flagged_in_reviews(episodes)}
+    flags = dict(among(episodes, list(ids)).order_by().values_list("run").annotate(Count("id")))
     waiting = Job.objects.filter(run__in=runs, kind=Job.Kind.TRAIN, status=Status.QUEUED)
     queued = {job.run_id: why_queued(job) for job in waiting}
     alarms = list(Alarm.objects.filter(run__in=runs, dismissed=False))

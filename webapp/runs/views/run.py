@@ -11,6 +11,7 @@ from django_htmx.http import HttpResponseClientRefresh
 from rollouts.judging import JudgingSettings
 from webapp.accounts.access import UserRequest, find
 from webapp.accounts.models import Role, User
+from webapp.masking import masker
 from webapp.middleware import is_htmx
 from webapp.review.blinding import hidden_episodes
 from webapp.runs import actions
@@ -54,7 +55,7 @@ def details(request: UserRequest, run_id: UUID) -> HttpResponse:
 def _config_of(run: Run) -> tuple[str, str]:
     """Its text and language."""
     if run.config or not hasattr(run, "provenance"):
-        return as_toml(in_order(run.config)), "toml"
+        return as_toml(in_order(masker().settings(run.config))), "toml"
     return json.dumps(run.provenance.about, indent=2, ensure_ascii=False), "json"
 
 
