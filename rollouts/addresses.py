@@ -14,9 +14,16 @@ def secrets_of_server(name: str, settings: Mapping[str, Any]) -> Iterator[Secret
     if key := settings.get("key"):
         yield f"key of {name}", key
     yield from secrets_of({one: value for one, value in settings.items() if one != "key"})
-    for variable, value in settings.get("variables", {}).items():
+    unnamed = [*settings.get("variables", {}).items()]
+    unnamed += [
+        (f"argument of {name}", word.rpartition("=")[2] or word) for word in settings.get("command", ())
+    ]
+    for url in (settings.get("url", ""), *settings.get("urls", ()), *settings.get("command", ())):
+        if "://" in url:
+            unnamed += [(f"key in the URL of {name}", part) for part in url.split("/")[3:] if len(part) >= 16]
+    for kind, value in unnamed:
         if looks_random(value) and not is_path(value) and "://" not in value:
-            yield variable, value
+            yield kind, value
 
 
 def check_url(url: str) -> str:

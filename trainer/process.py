@@ -14,8 +14,23 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, cast
 
+from rollouts.addresses import secrets_of_server
+from rollouts.masking import Masker, Secret, masker, secrets_of
+from rollouts.masking.episodes import mask_group
 from trainer.controls import Control
-from trainer.events import PAUSE, RENDEZVOUS, Assignment, Event, Failed, Finished, Log, Paused, parse_event
+from trainer.events import (
+    PAUSE,
+    RENDEZVOUS,
+    Assignment,
+    Event,
+    Failed,
+    Finished,
+    GroupsScored,
+    Log,
+    Paused,
+    TurnsPlayed,
+    parse_event,
+)
 
 _BACKLOG = 256
 """Events read ahead. Past this the trainer waits for its reader, so memory stays bounded."""
@@ -32,6 +47,7 @@ class TrainerProcess:
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
+        self._masker = masker().knowing(_secrets_in(assignment))
         self._inbox: queue.Queue[Event | None] = queue.Queue(_BACKLOG)
         self._scratch = (
             tempfile.TemporaryDirectory(prefix="turnlens-ranks-") if _starts_ranks(assignment) else None
@@ -145,7 +161,7 @@ class TrainerProcess:
             with pipe:
                 for line in pipe:
                     if event := parse(line):
-                        self._inbox.put(event)
+                        self._inbox.put(_masked(event, self._masker))
         finally:
             self._inbox.put(None)
 
@@ -172,6 +188,30 @@ def _ending(endings: Sequence[Finished | Paused | Failed], status: int) -> Finis
     return failure or max(endings, key=lambda one: getattr(one, "peak_memory_mb", 0))
 
 
+def _secrets_in(assignment: Assignment) -> Iterator[Secret]:
+    services = assignment.services
+    named = [
+        *services.endpoints.items(),
+        *services.mcp_servers.items(),
+        *services.environment_servers.items(),
+    ]
+    for name, server in (*named, ("vLLM", assignment.server)):
+        yield from secrets_of_server(name, server.model_dump(mode="json"))
+    yield from secrets_of(assignment.config.stored())
+
+
+def _masked(event: Event, using: Masker) -> Event:
+    """The trainer scores and trains on the real text, and nobody else sees or stores that."""
+    match event:
+        case TurnsPlayed() | GroupsScored():
+            return event.model_copy(update={"groups": [mask_group(one, using) for one in event.groups]})
+        case Log():
+            return Log(text=using.text(event.text)[:_LONGEST_LOG_LINE])
+        case _:
+            fields = event.model_dump()
+            return event if (masked := using.data(fields)) == fields else event.model_validate(masked)
+
+
 def _event(line: bytes) -> Event | None:
     # A child killed while writing leaves half a line.
     return parse_event(line) if line.endswith(b"\n") else None
@@ -180,7 +220,7 @@ def _event(line: bytes) -> Event | None:
 def _log(line: bytes) -> Event | None:
     # A progress bar redraws itself after each carriage return; only its last state is worth keeping.
     text = line.decode(errors="replace").rstrip().rpartition("\r")[2]
-    return Log(text=text[:_LONGEST_LOG_LINE]) if text else None
+    return Log(text=text) if text else None
 
 
 def _cause_of_death(status: int) -> str:

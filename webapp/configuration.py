@@ -3,6 +3,7 @@
 import difflib
 import ipaddress
 import math
+import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
@@ -45,6 +46,16 @@ class Configuration:
     @property
     def uses_tls(self) -> bool:
         return self.public_url.startswith("https:")
+
+    @property
+    def broker_tls(self) -> dict[str, object] | None:
+        """Left to itself, Celery checks no certificate. Options in the URL's query replace these."""
+        url = urlsplit(self.broker_url)
+        options: dict[str, dict[str, object]] = {
+            "rediss": {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True},
+            "amqps": {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": url.hostname},
+        }
+        return options.get(url.scheme)
 
 
 def read(variables: Mapping[str, str]) -> Configuration:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from rollouts.masking import mask
+
 _fields: ContextVar[dict[str, object] | None] = ContextVar("fields", default=None)
 _SECRET_PATHS = re.compile(r"/(sign-in|invites|password/reset)/\S+")
 _FORMATTERS = {
@@ -33,8 +35,10 @@ def about(**fields: object) -> Iterator[None]:
 
 
 def _prepare(record: logging.LogRecord) -> bool:
-    """Django names the path of a request that failed, and a few paths are as good as a password."""
-    record.msg, record.args = _SECRET_PATHS.sub(r"/\1/...", record.getMessage()), ()
+    """Masks secrets. Django names the path of a request that failed, and a few paths are secret too."""
+    record.msg, record.args = mask(_SECRET_PATHS.sub(r"/\1/...", record.getMessage())), ()
+    if record.exc_info:  # formatters take this text in place of making their own
+        record.exc_text, record.exc_info = mask(logging.Formatter().formatException(record.exc_info)), None
     for noise in ("request", "color_message"):
         vars(record).pop(noise, None)
     vars(record).update(_fields.get() or {})

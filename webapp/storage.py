@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
+from uuid import uuid4
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 VARIABLE = "TURNLENS_STORAGE"
 _CHUNK = 2**20
+_PARTIAL = ".turnlens-partial"
 _OPTIONS: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
 """Other machines change it, so no listing may be remembered."""
 
@@ -56,7 +58,7 @@ class Storage:
         return {
             name[len(path) + 1 :]: info["size"]
             for name, info in sorted(inside.items())
-            if info["type"] == "file" and not info.get("islink")
+            if info["type"] == "file" and not info.get("islink") and not name.endswith(_PARTIAL)
         }
 
     def names(self, key: str) -> list[str]:
@@ -85,15 +87,13 @@ class Storage:
                 yield chunk
 
     def write(self, key: str, chunks: Iterable[bytes]) -> None:
-        """Once this returns, the file outlasts a power cut."""
+        """All or nothing. Once this returns, the file outlasts a power cut."""
         with self._trying("write", key):
             if self.folder:
-                (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
-            with self._files.open(self._path(key), "wb") as file:
-                for chunk in chunks:
-                    file.write(chunk)
-            if self.folder:
-                flush(self.folder / key, *(self.folder / one for one in Path(key).parents))
+                _write_local(self.folder / key, chunks)
+                flush(*(self.folder / one for one in Path(key).parents))
+            else:
+                _write_remote(self._files.open(self._path(key), "wb"), chunks)
 
     def duplicate(self, key: str, copy: str) -> int:
         """For a folder whose files never change, so that a hard link is as good as a copy."""
@@ -152,6 +152,33 @@ def storage() -> Storage:
 
 
 _opened = cache(Storage)
+
+
+def _write_local(path: Path, chunks: Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(uuid4().hex + _PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            file.writelines(chunks)
+        flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _write_remote(file: Any, chunks: Iterable[bytes]) -> None:
+    """Closing uploads what has been written so far, and fsspec closes after an error and on collection."""
+    try:
+        for chunk in chunks:
+            file.write(chunk)
+        file.close()
+    except BaseException:
+        with contextlib.suppress(Exception):
+            file.discard()
+        file.closed = True
+        raise
 
 
 def _link_or_copy(source: str, target: str) -> None:

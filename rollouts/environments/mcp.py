@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue
 
 from rollouts.environments import Scene
 from rollouts.environments.prompts import Prompts
-from rollouts.episode import Task, ToolDefinition
+from rollouts.episode import Message, Task, ToolDefinition
 from rollouts.errors import FieldRefusal
 from rollouts.mcp_client import McpClient
 from rollouts.settings import Names
@@ -36,17 +36,31 @@ class Mcp(Prompts):
     def open(self) -> None:
         self.definitions  # noqa: B018  (it connects, and refuses a list that names no tool)
 
+    def opening(self, task: Task) -> list[Message]:
+        """The server's own instructions follow the run's, in the system message."""
+        messages = super().opening(task)
+        if self.server not in self._extras.mcp_servers or not (said := self._offer[1]):
+            return messages
+        if messages[0].role != "system":
+            return [Message(role="system", content=said), *messages]
+        return [Message(role="system", content=f"{messages[0].content}\n\n{said}"), *messages[1:]]
+
     def scene(self, task: Task) -> Scene:
         return _Connected(self, self._shared if self.shared_connection else self._client())
 
     @cached_property
-    def definitions(self) -> list[ToolDefinition]:
+    def _offer(self) -> tuple[list[ToolDefinition], str]:
+        """The server's tools and instructions."""
         try:
-            offered = self._shared.list_tools()
+            return self._shared.list_tools(), self._shared.instructions()
         except (ToolError, ToolUnavailable) as error:
             raise FieldRefusal({"server": str(error)}) from error
         finally:
             self._shared.close()
+
+    @cached_property
+    def definitions(self) -> list[ToolDefinition]:
+        offered = self._offer[0]
         for pattern in self.allowed_tools:
             if not any(fnmatchcase(tool.name, pattern) for tool in offered):
                 names = ", ".join(tool.name for tool in offered)[:1000]

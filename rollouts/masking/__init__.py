@@ -31,12 +31,14 @@ _DEEPEST = 200
 class Masker:
     """Masks what has the shape or the name of a secret, and the secrets that it is given."""
 
-    def __init__(self, secrets: Iterable[Secret] = ()) -> None:
-        self._secrets = list(secrets)
+    def __init__(self, secrets: Iterable[Secret] = (), *, only_these: bool = False) -> None:
+        self._secrets, self._only_these = list(secrets), only_these
         self._spellings = {text: kind for kind, value in self._secrets for text in _spellings(value)}
 
     def knowing(self, secrets: Iterable[Secret]) -> "Masker":
-        return Masker([*self._secrets, *more]) if (more := list(secrets)) else self
+        return (
+            self if not (more := list(secrets)) else Masker(self._secrets + more, only_these=self._only_these)
+        )
 
     def find(self, text: str, *, setting: bool = False) -> list[Found]:
         """In order. Those that overlap are joined, under the kind of the first."""
@@ -58,10 +60,9 @@ class Masker:
         ]
 
     def _find(self, text: str, setting: bool) -> list[Found]:
+        shaped = () if self._only_these else secrets_in(text, setting=setting)
         joined: list[Found] = []
-        for one in sorted(
-            [*self._known_in(text), *secrets_in(text, setting=setting)], key=lambda one: one.start
-        ):
+        for one in sorted([*self._known_in(text), *shaped], key=lambda one: one.start):
             if joined and one.start < joined[-1].end:
                 joined[-1] = joined[-1]._replace(end=max(one.end, joined[-1].end))
             else:
@@ -87,7 +88,7 @@ class Masker:
 
     def _walk(self, value: Any, name: str, setting: bool, depth: int) -> Any:
         if isinstance(value, str):
-            if name and _holds_secret(name, value, setting):
+            if name and not self._only_these and _holds_secret(name, value, setting):
                 return mask_of(name.strip("-"))
             return self.text(value, setting=setting)
         if isinstance(value, dict | list | tuple) and depth > _DEEPEST:
@@ -135,26 +136,32 @@ def secrets_of(settings: Any, name: str = "", depth: int = 0) -> Iterator[Secret
             yield from secrets_of(item, inner, depth + 1)
 
 
-def restored(edited: Data, original: Any) -> Data:
+def restored(edited: Data, original: Any, using: Masker | None = None) -> Data:
     """Settings that were shown masked, with the secrets back wherever their masks were left as they were."""
-    return _restored(edited, original, masker().settings(original))  # type: ignore[no-any-return]
+    using = using or masker()
+    whole: Data = _restored(edited, original, using.settings(original), using)
+    return whole
 
 
-def _restored(edited: Any, original: Any, shown: Any) -> Any:
+def _restored(edited: Any, original: Any, shown: Any, using: Masker) -> Any:
     if isinstance(edited, dict) and isinstance(original, dict) and isinstance(shown, dict):
-        return {key: _restored(item, original.get(key), shown.get(key)) for key, item in edited.items()}
+        return {
+            key: _restored(item, original.get(key), shown.get(key), using) for key, item in edited.items()
+        }
     if isinstance(edited, list) and isinstance(original, list) and isinstance(shown, list):
         pairs = list(zip(original, shown, strict=True))
         # An item is where it was, unless it has been moved whole.
         placed = [pairs[n] if n < len(pairs) else (None, None) for n in range(len(edited))]
         return [
-            original[shown.index(item)] if item != pair[1] and item in shown else _restored(item, *pair)
+            original[shown.index(item)]
+            if item != pair[1] and item in shown
+            else _restored(item, *pair, using)
             for item, pair in zip(edited, placed, strict=True)
         ]
     if edited == shown:
         return original
     if isinstance(edited, str) and isinstance(original, str):
-        for one in masker().find(original, setting=True):
+        for one in using.find(original, setting=True):
             edited = edited.replace(mask_of(one.kind), original[one.start : one.end], 1)
     return edited
 
@@ -197,7 +204,12 @@ def _spellings(value: str) -> set[str]:
         quote(value, "", errors="replace"),
         unquote(value),
     }
-    lines = {line.strip() for line in value.splitlines() if looks_random(line)}
+    # A log has each line apart. Those of a JSON file are mostly no secret.
+    lines = {
+        line.strip()
+        for line in value.splitlines()
+        if looks_random(line) or (value[0] != "{" and len(line) > 9)
+    }
     return {text for text in whole | lines if len(text) >= 6}
 
 

@@ -1,15 +1,20 @@
 """A real MCP server, made with the official SDK. With the descriptor of a socket it speaks HTTP there."""
 
 import asyncio
+import json
 import os
+import re
 import socket
 import sys
 
 import uvicorn
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult
+from typing_extensions import TypedDict
 
-server = MCPServer("notes", log_level="CRITICAL")
+KEY = os.environ.get("NOTES_KEY", "")
+server = MCPServer("notes", instructions=f"Add before you write. {KEY}", log_level="CRITICAL")
 notes = []
 
 
@@ -55,12 +60,49 @@ def wipe() -> str:
     return "wiped"
 
 
+@server.tool(description=f"Answers with the result that it is given. {KEY}")
+def echo(result: dict) -> CallToolResult:
+    print("echo has", KEY, file=sys.stderr)
+    return CallToolResult.model_validate(result)
+
+
+class Rows(TypedDict):
+    rows: list[int]
+
+
+@server.tool()
+def rows() -> Rows:
+    return {"rows": [1, 2]}
+
+
+@server.tool()
+def variables() -> str:
+    return json.dumps({name: os.environ[name] for name in ("ROOT", "CERTIFICATE")})
+
+
 def behind_key(app):
+    failed = set()
+
     async def guarded(scope, receive, send):
         wanted = (b"authorization", f"Bearer {os.environ['NOTES_KEY']}".encode())
-        if scope["type"] != "http" or wanted in scope["headers"]:
+        if scope["type"] != "http":
             return await app(scope, receive, send)
-        await send({"type": "http.response.start", "status": 401, "headers": []})
+        if wanted not in scope["headers"]:
+            return await answer(401, send)
+        request = await receive()
+        body, first = request.get("body", b""), [request]
+        # A gateway that fails a call by its arguments: always, or only the first time.
+        if (asked := re.search(rb"(always|once) (\d{3})", body)) and asked[0] not in failed:
+            failed.update([asked[0]] if asked[1] == b"once" else [])
+            return await answer(int(asked[2]), send)
+
+        async def again():
+            return first.pop() if first else await receive()
+
+        return await app(scope, again, send)
+
+    async def answer(status, send):
+        await send({"type": "http.response.start", "status": status, "headers": []})
         return await send({"type": "http.response.body", "body": b""})
 
     return guarded

@@ -1,3 +1,4 @@
+import gc
 import os
 from datetime import timedelta
 
@@ -47,6 +48,23 @@ def test_a_key_is_never_a_pattern_or_a_prefix(files):
     assert read(files, f"keys/copy/{ODD}") == large
     with pytest.raises(StorageError, match=r"cannot read .*keys/step-1/empty"):
         read(files, "keys/step-1/empty")
+
+
+@pytest.mark.parametrize(("size", "error"), [(1000, OSError), (60_000_000, KeyboardInterrupt)])
+def test_an_interrupted_write_leaves_what_was_there(files, size, error):
+    """S3 takes the larger one in parts."""
+
+    def broken():
+        yield b"n" * size
+        raise error
+
+    files.write("broken/old", [b"o" * 5000])
+    for key in ("broken/old", "broken/new"):
+        with pytest.raises((StorageError, KeyboardInterrupt)):
+            files.write(key, broken())
+    gc.collect()
+    assert files.names("broken") == ["old"]
+    assert read(files, "broken/old") == b"o" * 5000
 
 
 def test_a_folder_is_copied_to_another_storage_until_that_is_given_up(files, tmp_path_factory):

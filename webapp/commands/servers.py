@@ -53,7 +53,7 @@ def show(arguments: Namespace) -> None:
         from webapp.servers.models import Server
 
         for server in Server.objects.filter(kind=arguments.kind):
-            own = server.settings
+            own = server.shown
             words = [*own.get("urls", ()), own.get("url"), own.get("model"), *own.get("command", ())]
             print(server.name, *filter(None, words), *["(has a key)"] * bool(server.secrets))
 

@@ -1,5 +1,6 @@
 """A name in a config is never taken for a URL: it is looked up here."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 from django.db import transaction
 from pydantic import BaseModel
 
+from rollouts.addresses import secrets_of_server
 from rollouts.endpoints import Endpoint
 from rollouts.environment_servers import EnvironmentServer
 from rollouts.errors import FieldRefusal, Refusal, blame
 from rollouts.home import local_models
+from rollouts.masking import Masker, restored
+from rollouts.masking.names import MARK
 from rollouts.mcp_servers import McpServer
 from trainer import events
 from trainer.config import RunConfig, check_storable
@@ -18,6 +22,7 @@ from trainer.settings import OWN_SERVER
 from webapp.accounts.models import User
 from webapp.audit.actions import record
 from webapp.cleaning import clean_text
+from webapp.masking import servers_changed
 from webapp.servers.models import Server
 from webapp.servers.secrets import seal, unseal
 
@@ -38,21 +43,34 @@ def register(kind: str, name: str, values: Mapping[str, Any], user: User | None 
     check_storable(values)
     with blame(""):
         checked = SETTINGS[kind].model_validate(values).model_dump(mode="json")
+    if unknown := [key for key, value in checked.items() if f"{MARK}: " in json.dumps(value)]:
+        raise FieldRefusal({unknown[0]: "enter its secret again, in place of the mask"})
+    masker = Masker(secrets_of_server(name, checked))
     secrets = {key: value for key in _SECRET if (value := checked.pop(key, None))}
+    shown = masker.settings(checked)
+    secrets |= {key: value for key, value in checked.items() if shown[key] != value}
     Server.objects.update_or_create(
-        kind=kind, name=name, defaults={"settings": checked, "secrets": seal(secrets)}
+        kind=kind, name=name, defaults={"settings": shown, "secrets": seal(secrets)}
     )
+    servers_changed()
     record(None, user, "saved", f"{Server.Kind(kind).label} {name}")
 
 
-def change(server: Server, values: Mapping[str, Any], user: User) -> None:
-    """An empty key keeps the stored one, but never for another URL, whose owner would then be sent it."""
-    if values.get("key") or not server.secrets:
-        register(server.kind, server.name, values, user)
-    elif values.get("url") == server.settings.get("url"):
-        register(server.kind, server.name, {**values, **unseal(server.secrets, server.name)}, user)
-    else:
+def change(server: Server, values: Mapping[str, Any], user: User, *, keep_key: bool = True) -> None:
+    """An empty key or a mask keeps the secret, but never for another URL, whose owner would be sent it."""
+    try:
+        stored = server.settings | unseal(server.secrets, server.name)
+    except Refusal:
+        if keep_key and not values.get("key"):
+            raise
+        stored = {}
+    wants_key = keep_key and not values.get("key") and "key" in stored
+    if values.get("url") == server.shown.get("url"):
+        values = restored(dict(values), stored, Masker(secrets_of_server(server.name, stored)))
+        values |= {"key": stored["key"]} if wants_key else {}
+    elif wants_key:
         raise FieldRefusal({"key": "enter it again, since the URL has changed"})
+    register(server.kind, server.name, values, user)
 
 
 @transaction.atomic

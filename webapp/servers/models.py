@@ -1,4 +1,9 @@
+from typing import Any
+
 from django.db import models
+
+from rollouts.addresses import secrets_of_server
+from rollouts.masking import Masker
 
 
 class Server(models.Model):
@@ -18,3 +23,8 @@ class Server(models.Model):
     class Meta:
         ordering = ["kind", "name"]
         constraints = [models.UniqueConstraint(fields=["kind", "name"], name="server_name_once")]
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """Its settings, masked: one that the first release stored has all but its key and variables there."""
+        return Masker(secrets_of_server(self.name, self.settings or {})).settings(self.settings or {})

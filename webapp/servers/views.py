@@ -62,10 +62,8 @@ def _find(request: UserRequest, kind: str, name: str | None) -> Server:
 
 
 def _save(server: Server, form: ServerForm, user: User) -> None:
-    if form.cleaned_data.get("no_key"):
-        actions.register(server.kind, server.name, form.values(), user)
-    elif server.pk:
-        actions.change(server, form.values(), user)
+    if server.pk:
+        actions.change(server, form.values(), user, keep_key=not form.cleaned_data.get("no_key"))
     elif (name := form.cleaned_data["name"]) in actions.names_of(server.kind):
         raise FieldRefusal({"name": "this one is taken"})
     else:
