@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from rollouts.datasets.table import Row, Table
+from rollouts.datasets.table import Row, Table, structured
 from rollouts.dialects import json_request
 from rollouts.episode import Episode, Message, ToolCall, ToolDefinition, Turn
 from rollouts.errors import FieldRefusal, Refusal
@@ -60,7 +60,8 @@ class _Conversation(BaseModel):
 
 def read_demonstrations(table: Table, tools: Sequence[ToolDefinition]) -> list[Demonstration]:
     """System messages are left out: the policy learns under the opening that it will be trained with."""
-    table.require("messages")
+    if not {"prompt", "completion"} <= set(table.columns):
+        table.require("messages")
     demonstrations = []
     for row in table.rows:
         try:
@@ -82,7 +83,7 @@ def demonstration_of(prompt: str, episode: Episode) -> Demonstration:
 
 
 def _entries(row: Row) -> list[_Entry]:
-    value = row.cells.get("messages")
+    value = row.cells.get("messages") or _joined(row)
     try:
         # In a CSV file the list is JSON text.
         messages = json.loads(value) if isinstance(value, str) else value
@@ -92,6 +93,15 @@ def _entries(row: Row) -> list[_Entry]:
     except (ValueError, RecursionError) as error:
         raise Refusal("messages must be a JSON list") from error
     return [entry for entry in entries if entry.role not in ("system", "developer")]
+
+
+def _joined(row: Row) -> list[Any]:
+    """The messages of a row in TRL's other format, with a prompt and a completion."""
+    messages = []
+    for column, role in (("prompt", "user"), ("completion", "assistant")):
+        if value := structured(row.cells.get(column)):
+            messages += value if isinstance(value, list) else [{"role": role, "content": row.text(column)}]
+    return messages
 
 
 def _demonstration(entries: list[_Entry], tools: Sequence[ToolDefinition]) -> Demonstration:

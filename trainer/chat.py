@@ -15,7 +15,7 @@ from tokenizers.decoders import DecodeStream
 
 from rollouts.dialects import Dialect, ToolResult, split_reasoning
 from rollouts.dialects.native import NATIVE_DIALECTS
-from rollouts.dialects.reasoning import Marks, find_thoughts
+from rollouts.dialects.reasoning import find_thoughts
 from rollouts.dialects.tags import TagDialect
 from rollouts.episode import Message, ToolCall, ToolDefinition
 from rollouts.errors import FieldRefusal

@@ -22,9 +22,19 @@ TableReader = Callable[[str], Table]
 """From a dataset's name to its rows."""
 
 
-def table_reader(files: Mapping[str, Path]) -> TableReader:
-    """Reads the given files, and built-in datasets for any other name."""
-    return lambda name: read_file(files[name]) if name in files else registry.load("dataset", name)()
+def table_reader(files: Mapping[str, Path], report: Callable[[str], None] = lambda note: None) -> TableReader:
+    """Reads the given files, and built-in datasets for any other name. Reports what is left out of a file."""
+
+    def read(name: str) -> Table:
+        if name not in files:
+            built_in: Table = registry.load("dataset", name)()
+            return built_in
+        table = read_file(files[name], Path(name).name)
+        for note in table.left_out:
+            report(note)
+        return table
+
+    return read
 
 
 def build_sources(config: RunConfig, read: TableReader, services: Services | None = None) -> list[Source]:

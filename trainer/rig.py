@@ -40,11 +40,14 @@ class Rig:
         if self.config.vllm.server == OWN_SERVER:
             serve_command()  # refuses before the model is loaded
         self.resumed = read_manifest(assignment.resume_from) if assignment.resume_from else None
-        self._read = table_reader(assignment.dataset_files)
+        left_out: list[str] = []
+        self._read = table_reader(assignment.dataset_files, left_out.append)
         self.sources = build_sources(self.config, self._read, assignment.services)
         open_sources(self.config, self.sources)
         self._device = choose_device(self.config.model)
         self.ranks = Ranks.join(self._device)
+        for note in dict.fromkeys(left_out):
+            self.emit(Log(text=note))
         self.judges = Judges(assignment, self._device, self.ranks, self.emit)
         self._load_model()
         tags = [tag for source in self.sources for tag in source.environment.final_tags]

@@ -4,27 +4,23 @@ import contextlib
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from rollouts.datasets.table import Row, Table, check_rows
+from rollouts.datasets.sheet import Line, header_index, total_lines
+from rollouts.datasets.table import FileTable, Row, check_rows
 from rollouts.errors import Refusal
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\n', re.IGNORECASE)
 _QUOTATION_IN_CELL = re.compile(r'(?:^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
-# A header is a short label. This tells a one-column file of prose from a title above a table.
-_LABEL = re.compile(r"[^.!?\n]{0,60}\.?\d*")
-
-Line = tuple[int, list[str]]
 
 csv.field_size_limit(2**30)
 
 
-def read_delimited(name: str, text: str) -> Table:
+def read_delimited(name: str, text: str) -> FileTable:
     text = text.rstrip("\x1a")
     if hint := _EXCEL_HINT.match(text):
         delimiter, text = hint[1], text[hint.end() - 1 :]
@@ -35,12 +31,33 @@ def read_delimited(name: str, text: str) -> Table:
         check_rows(name, len(lines))  # the first is the header
         lines.append(line)
     if not lines:
-        return Table(name, [])
-    start = _header_index(lines[:_SAMPLE_ROWS])
-    header = lines[start][1]
-    # Files joined end to end repeat their header.
-    body = [(number, cells) for number, cells in lines[start + 1 :] if cells != header]
-    return Table(name, [_row(f"{name}, line {number}", header, cells) for number, cells in body])
+        return FileTable(name, [])
+    return _table(name, lines)
+
+
+def _table(name: str, lines: list[Line]) -> FileTable:
+    start = header_index(lines[:_SAMPLE_ROWS])
+    header, body = lines[start][1], lines[start + 1 :]
+    reasons = {number: "a title" for number, _ in lines[:start]}
+    # Files joined end to end repeat their header, and what stands above it.
+    heading = {_key(cells) for _, cells in lines[: start + 1]}
+    reasons |= {number: "a repeated heading" for number, cells in body if _key(cells) in heading}
+    body = [line for line in body if line[0] not in reasons]
+    reasons |= dict.fromkeys(total_lines(name, body), "a total")
+    body = [line for line in body if line[0] not in reasons]
+    notes = [
+        f"{name}, line {number}: left out as {reasons[number]}: {', '.join(filter(None, cells))}"
+        for number, cells in lines
+        if number in reasons
+    ]
+    for column in (column for column, label in enumerate(header) if not label):
+        if number := next((number for number, cells in body if any(cells[column : column + 1])), 0):
+            notes.append(f"{name}, from line {number}: column {column + 1} is left out, as it has no header")
+    return FileTable(name, [_row(f"{name}, line {number}", header, cells) for number, cells in body], notes)
+
+
+def _key(cells: list[str]) -> tuple[str, ...]:
+    return tuple(cell.casefold() for cell in cells)
 
 
 def _lines(name: str, text: str, delimiter: str) -> Iterator[Line]:
@@ -63,21 +80,6 @@ def _lines(name: str, text: str, delimiter: str) -> Iterator[Line]:
         ) from error
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
-
-
-def _header_index(lines: list[Line]) -> int:
-    """The first row of labels as wide as most rows. What stands above it is a title or a note."""
-    usual = Counter(_filled(cells) for _, cells in lines[1:] or lines).most_common(1)[0][0]
-    for index, (_, cells) in enumerate(lines[:-1]):
-        # pandas leaves the header of its index column empty.
-        wide = _filled(cells) + (not cells[0] and _filled(cells) > 1) >= usual
-        if wide and 2 * sum(bool(_LABEL.fullmatch(cell)) for cell in cells) >= len(cells):
-            return index
-    return 0
-
-
 def _fit(name: str, text: str, delimiter: str) -> tuple[bool, int, int]:
     """Ranks a delimiter: it should split the header, and give many rows of the header's width."""
     lines: list[Line] = []
@@ -85,7 +87,7 @@ def _fit(name: str, text: str, delimiter: str) -> tuple[bool, int, int]:
         lines.extend(islice(_lines(name, text, delimiter), _SAMPLE_ROWS))
     if not lines:
         return False, 0, 0
-    width = len(lines[_header_index(lines)][1])
+    width = len(lines[header_index(lines)][1])
     return width > 1, sum(len(cells) == width for _, cells in lines), width
 
 

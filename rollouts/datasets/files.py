@@ -1,15 +1,17 @@
 """Reads a user's JSONL, JSON, CSV, TSV or Parquet file as a table. The content decides the format."""
 
+import codecs
 import gzip
 import io
 import json
 import re
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from rollouts.datasets.delimited import read_delimited
-from rollouts.datasets.table import Row, Table, check_rows
+from rollouts.datasets.table import FileTable, Row, check_rows
 from rollouts.errors import Refusal
 
 MAX_BYTES = 256 * 2**20
@@ -20,15 +22,15 @@ _JSON_START = re.compile(r'\s*+(?>(?:(?://|#).*\n\s*+)*)(?=\{|\[\s*[{\]\["])')
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
 
 
-def read_file(path: Path) -> Table:
+def read_file(path: Path, name: str = "") -> FileTable:
     try:
         with path.open("rb") as file:
-            return read_table(path.name, file.read(MAX_BYTES + 1))
+            return read_table(name or path.name, file.read(MAX_BYTES + 1))
     except OSError as error:
         raise Refusal(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_table(name: str, data: bytes) -> Table:
+def read_table(name: str, data: bytes) -> FileTable:
     if data.startswith(b"\x1f\x8b") and len(data) <= MAX_BYTES:
         data = _gunzip(name, data)
     _check_size(name, len(data))
@@ -62,42 +64,35 @@ def decode_text(name: str, data: bytes) -> str:
 
 
 def _decode(name: str, data: bytes) -> str:
-    encoding = json.detect_encoding(data)  # by a byte order mark, or by the zero bytes of a first letter
+    """UTF-8, or the encoding that a byte order mark names."""
+    marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    encoding = json.detect_encoding(data) if marked else "utf-8"
+    if not marked and json.detect_encoding(data).startswith(("utf-16", "utf-32")):
+        raise Refusal(f"{name} is not UTF-8, and may be UTF-16 with no byte order mark; save it as UTF-8")
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        if encoding == "utf-8" and (western := _as_windows_1252(data)) is not None:
-            return western
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Refusal(f"{name}, line {line}: cannot tell the encoding; save the file as UTF-8") from error
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise Refusal(
+            f"{name}, line {line}: the text is not {encoding.upper()}; save the file as UTF-8 (in Excel, "
+            '"CSV UTF-8")'
+        ) from error
 
 
-def _as_windows_1252(data: bytes) -> str | None:
-    """What Excel saves in Western Europe and the Americas, where accents stand among ASCII letters.
-
-    Other code pages would decode too, as nonsense, but their high bytes come in runs. So do UTF-8's,
-    which rules out a UTF-8 file with one damaged byte.
-    """
-    if re.search(rb"\x00|[\x80-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|\xe2\x80", data):
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
-
-
-def _read_text(name: str, text: str) -> Table:
+def _read_text(name: str, text: str) -> FileTable:
     if fenced := _FENCED.fullmatch(text.rstrip()):
         text = fenced[1] + fenced[2]
     if start := _JSON_START.match(text):
+        comments = [(n, line) for n, line in enumerate(start[0].split("\n"), 1) if line.strip()]
+        notes = [f"{name}, line {n}: left out as a comment: {line.strip()}" for n, line in comments]
         # Line ends stay, so that errors count lines as an editor does.
-        return _read_json(name, "\n" * start[0].count("\n") + text[start.end() :])
+        return _read_json(name, "\n" * start[0].count("\n") + text[start.end() :], notes)
     return read_delimited(name, text)
 
 
-def _read_json(name: str, text: str) -> Table:
+def _read_json(name: str, text: str, notes: list[str]) -> FileTable:
     """One array of objects, or objects one after another, each on one line or on several."""
-    decoder = json.JSONDecoder(strict=False)
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
     values: list[tuple[int, Any]] = []
     line, start = 1, 0
     end = 0
@@ -108,14 +103,33 @@ def _read_json(name: str, text: str) -> Table:
         except json.JSONDecodeError as error:
             where = f"line {line}" if values else f"line {error.lineno}"
             raise Refusal(f"{name}, {where}: not valid JSON ({error.msg})") from error
+        except Refusal as refusal:
+            raise Refusal(f"{name}, from line {line}: {refusal}") from refusal
         except (ValueError, RecursionError) as error:
             raise Refusal(f"{name}, line {line}: the JSON is nested too deeply or too large") from error
         values.append((line, value))
         check_rows(name, len(values))
     if len(values) == 1 and (records := _records_in(values[0][1])) is not None:
         check_rows(name, len(records))
-        return Table(name, [_row(f"{name}, item {n}", record) for n, record in enumerate(records, 1)])
-    return Table(name, [_row(f"{name}, line {line}", value) for line, value in values])
+        rows = [_row(f"{name}, item {n}", record) for n, record in enumerate(records, 1)]
+        notes += [f"{name}: the key {key!r} is left out" for key in _keys_beside(records, values[0][1])]
+    else:
+        rows = [_row(f"{name}, line {line}", value) for line, value in values]
+    return FileTable(name, rows, notes)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise Refusal(
+            f"an object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} twice"
+        )
+    return values
+
+
+def _keys_beside(records: list[Any], document: Any) -> list[str]:
+    if isinstance(document, dict) and any(value is records for value in document.values()):
+        return [key for key, value in document.items() if value is not records]
+    return []
 
 
 def _records_in(value: Any) -> list[Any] | None:
@@ -131,7 +145,9 @@ def _records_in(value: Any) -> list[Any] | None:
     arrays = [
         item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)
     ]
-    return arrays[0] if len(arrays) == 1 else None
+    if len(arrays) != 1 or ("prompt" in value and "role" in arrays[0][0]):
+        return None
+    return arrays[0]
 
 
 def _rows_of_frame(value: dict[str, Any]) -> list[Any] | None:
@@ -150,7 +166,7 @@ def _row(place: str, record: Any) -> Row:
     return Row.of(place, record.items())
 
 
-def _read_parquet(name: str, data: bytes) -> Table:
+def _read_parquet(name: str, data: bytes) -> FileTable:
     # Imported here because it takes a noticeable time, and most files are not Parquet.
     import pyarrow
     import pyarrow.parquet
@@ -165,4 +181,4 @@ def _read_parquet(name: str, data: bytes) -> Table:
             records += batch.to_pylist()
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise Refusal(f"{name} is a damaged Parquet file: {error}") from error
-    return Table.of(name, records)
+    return FileTable(name, FileTable.of(name, records).rows)

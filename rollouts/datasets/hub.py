@@ -1,6 +1,7 @@
 """Datasets on the Hugging Face hub, named `hf:owner/name/config/split` or `hf:owner/name/path/to/file.jsonl`.
 
 A split is read from the Parquet files that the hub makes of every public dataset, so no loading script runs.
+A file may be of another revision, as in `hf:owner/name@v2/file.jsonl`.
 """
 
 import contextlib
@@ -9,48 +10,99 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from rollouts.datasets.files import MAX_BYTES
 from rollouts.errors import Refusal
 from rollouts.home import home
 
+if TYPE_CHECKING:
+    from huggingface_hub.utils import HfUri
+
 _PREFIX = "hf:"
-_NAME = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*)((?:/[^/\s][^/\n]*)*)/?")
+_ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
+_ROUTE = re.compile(r"[^/]+/[^/]+/(?:tree|blob|resolve|raw)/")
+_VIEWER = re.compile(r"([^/]+/[^/]+)/(?:embed/)?viewer(?=/|$)")
 _FILE = re.compile(r"\.(jsonl|json|ndjson|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
 _CONVERTED = "refs/convert/parquet"
 
 
 def is_on_hub(name: str) -> bool:
-    return name.startswith(_PREFIX)
+    return name.startswith(_PREFIX) or ("://" in name and _ADDRESS.match(name) is not None)
 
 
 def name_of(text: str) -> str:
-    """From what someone would paste: with or without the prefix, or the address of the dataset's page."""
-    page = re.sub(r"^https?://(huggingface\.co|hf\.co)/datasets/", "", text.strip().partition("?")[0])
-    return _PREFIX + re.sub(
-        r"/(viewer|(blob|resolve)/main)/", "/", page.removeprefix(_PREFIX), count=1
-    ).strip("/")
+    """A dataset's name from what someone would paste: the name, an address on the hub, or an `hf://` URI."""
+    uri = _parse(text)
+    revision = None if uri.revision == "main" else uri.revision
+    return _PREFIX + replace(uri, revision=revision).to_uri().removeprefix("hf://datasets/")
+
+
+def _parse(text: str) -> "HfUri":
+    # Imported here because it takes a noticeable time.
+    from huggingface_hub.utils import parse_hf_uri
+
+    given = text.strip()
+    problem = f"{given[:200]!r} is not like hf:owner/name/config/split or hf:owner/name/file.jsonl"
+    try:
+        uri = parse_hf_uri(_as_uri(given))
+    except ValueError as error:
+        raise Refusal(problem) from error
+    if uri.type != "dataset":
+        raise Refusal(f"{given[:200]!r} is the address of a {uri.type}, not of a dataset")
+    if ".." in uri.path_in_repo.split("/") or not uri.path_in_repo.isprintable():
+        raise Refusal(problem)
+    return replace(uri, revision=_CONVERTED) if uri.revision == "~parquet" else uri
+
+
+def _as_uri(text: str) -> str:
+    """In a form that the hub's client reads, which neither our names nor the viewer's addresses are."""
+    if text.startswith("hf://"):
+        return text
+    address = _ADDRESS.match(text)
+    path = text[address.end() :] if address else text.removeprefix(_PREFIX)
+    if address and not path.startswith("datasets/"):
+        return f"https://huggingface.co/{path}"
+    path = path.strip("/").removeprefix("datasets/")
+    if _ROUTE.match(path):
+        return f"https://huggingface.co/datasets/{path}"
+    if not text.startswith(_PREFIX) or _VIEWER.match(path):
+        path = unquote(re.split("[?#]", path)[0]).strip("/")
+    return "hf://datasets/" + (viewer[1] + path[viewer.end() :] if (viewer := _VIEWER.match(path)) else path)
 
 
 def download(name: str) -> Path:
-    """As one file on this machine."""
-    parts = _NAME.fullmatch(name)
-    if not parts or len(name) > 190 or ".." in parts[2].split("/"):
-        raise Refusal(f"{name[:200]!r} is not like hf:owner/name/config/split or hf:owner/name/file.jsonl")
-    repository, rest = parts[1], parts[2].strip("/")
-    # Imported here because it takes a noticeable time.
+    """Fetch the dataset, as one file on this machine."""
     import huggingface_hub
 
-    revision = "main" if _FILE.search(rest) else _CONVERTED
+    if len(name) > 190:
+        raise Refusal(f"{name[:190]!r} is too long for a dataset's name")
+    uri = _parse(name)
+    repository, rest, is_file = uri.id, uri.path_in_repo, _FILE.search(uri.path_in_repo)
+    if not is_file and uri.revision not in (None, "main", _CONVERTED):
+        example = f"hf:{repository}@{uri.revision}/train.jsonl"
+        raise Refusal(f"the hub has splits of the main branch only; name a file, as in {example}")
+    revision = (uri.revision or "main") if is_file else _CONVERTED
     where: dict[str, Any] = {"repo_type": "dataset", "revision": revision}
-    with _explained(repository):
+    with _explained(repository, revision):
         api = huggingface_hub.HfApi()
-        if revision == _CONVERTED:
+        if not is_file:
             files = _split(name, list(api.list_repo_tree(repository, recursive=True, **where)), rest)
-        elif not (files := [one for one in api.get_paths_info(repository, [rest], **where) if _is_file(one)]):
+        elif "*" in rest:
+            tree = api.list_repo_tree(repository, recursive=True, **where)
+            files = sorted(
+                (one for one in tree if fnmatchcase(one.path, rest)), key=lambda one: str(one.path)
+            )
+        else:
+            files = [one for one in api.get_paths_info(repository, [rest], **where) if _is_file(one)]
+        if not files:
             raise Refusal(f"{repository} has no file {rest}")
+        if len(files) > 1 and not all(one.path.endswith(".parquet") for one in files):
+            raise Refusal(f"{name} names several files, and only Parquet files are joined")
         if (size := sum(one.size for one in files)) > MAX_BYTES:
             raise Refusal(f"{name} has {size / 2**20:,.0f} MB, and a dataset can hold {MAX_BYTES // 2**20}")
         paths = [Path(api.hf_hub_download(repository, one.path, **where)) for one in files]
@@ -97,7 +149,7 @@ def _joined(name: str, shards: Sequence[Path]) -> Path:
 
 
 @contextlib.contextmanager
-def _explained(repository: str) -> Iterator[None]:
+def _explained(repository: str, revision: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -107,6 +159,8 @@ def _explained(repository: str) -> Iterator[None]:
     except errors.GatedRepoError as error:
         raise Refusal(f"{repository} is gated: accept its terms on the hub, and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
+        if revision != _CONVERTED:
+            raise Refusal(f"{repository} has no branch, tag or commit {revision}") from error
         example = f"hf:{repository}/train.jsonl"
         raise Refusal(
             f"the hub has not made Parquet files of {repository}; name a file, as in {example}"

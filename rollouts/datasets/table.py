@@ -11,10 +11,12 @@ from functools import cached_property
 from typing import Any
 
 from rollouts.errors import FieldRefusal, Refusal
-from rollouts.text import well_formed
+from rollouts.text import printable, well_formed
 
 _LIST = re.compile(r"""\[\s*+(["'].*["']\s*+,?\s*+|[-\d][-\d.,\s]*+)?\]""", re.DOTALL)
+_OBJECTS = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["']""")
 _SAMPLE = 50
+_MOST_NOTES = 20
 MAX_ROWS = 2_000_000
 """A row takes a few hundred bytes of memory, however few it takes in its file."""
 
@@ -27,6 +29,23 @@ def check_rows(name: str, count: int) -> None:
 def column_key(header: object) -> str:
     """Headers match whatever their case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(header).strip().casefold())
+
+
+def structured(value: Any) -> Any:
+    """A cell's object or list of objects, which a CSV file holds as JSON or as Python prints it."""
+    if isinstance(value, str) and _OBJECTS.match(value):
+        with contextlib.suppress(ValueError):
+            return _literal(value.strip())
+    return value
+
+
+def _literal(text: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return json.loads(json.dumps(ast.literal_eval(text)))  # no sets, bytes or endless numbers
+    except (TypeError, SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(text) from error
 
 
 @dataclass(frozen=True)
@@ -85,22 +104,15 @@ class Row:
         if path in self.cells:
             return self.cells[path]
         column, *keys = path.split(".")
-        value = self.cells.get(column)
+        value = structured(self.cells.get(column))
         for key in keys:
             value = [_part(one, key) for one in value] if isinstance(value, list) else _part(value, key)
         return value
 
     def _parse_list(self, text: str, column: str) -> Any:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            pass
-        # numpy prints a list without commas, which Python would silently join into one string.
-        if not re.search(r"""["']\s+["']""", text):
-            try:
-                return json.loads(json.dumps(ast.literal_eval(text)))  # no sets, bytes or endless numbers
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                pass
+        with contextlib.suppress(ValueError, RecursionError):
+            # numpy prints a list without commas, which Python would silently join into one string.
+            return json.loads(text) if re.search(r"""["']\s+["']""", text) else _literal(text)
         raise Refusal(f'{self.place}: {column} looks like a list but cannot be read; write ["a", "b"]')
 
     def _as_text(self, value: Any, column: str) -> str:
@@ -129,7 +141,12 @@ class Table:
     @cached_property
     def paths(self) -> list[str]:
         """Its columns, and the parts of those that hold objects, as far as its first rows show them."""
-        nested = (path for row in self.rows[:_SAMPLE] for item in row.cells.items() for path in _paths(*item))
+        nested = (
+            path
+            for row in self.rows[:_SAMPLE]
+            for column, value in row.cells.items()
+            for path in _paths(column, structured(value))
+        )
         return list(dict.fromkeys([*self.columns, *nested]))
 
     def require(self, *names: str) -> None:
@@ -161,13 +178,31 @@ class Table:
         return Table(self.name, [Row(row.place, cells(row)) for row in self.rows])
 
     def _first_of(self, names: Sequence[str]) -> str:
-        """`answers` gives way to `answers.text`, if both are named and the table has both."""
+        """`answers` gives way to `answers.text`, and a bare question to a prompt that says more."""
         present = [name for name in names if name in self.paths]
+        present.sort(key=lambda name: not self._has_system_message(name))
         return next((one for one in present if not any(other.startswith(f"{one}.") for other in present)), "")
+
+    def _has_system_message(self, column: str) -> bool:
+        roles = (row.at(f"{column}.role") for row in self.rows[:_SAMPLE])
+        return any(re.search("system|developer", str(one), re.IGNORECASE) for one in roles)
 
     @property
     def _listed(self) -> str:
         return ", ".join(self.paths[:20])[:300]
+
+
+@dataclass(frozen=True)
+class FileTable(Table):
+    notes: Sequence[str] = ()
+    """What the file has besides its rows, such as a title, each with its place."""
+
+    @property
+    def left_out(self) -> list[str]:
+        """The first few notes, each short enough for a line."""
+        more = len(self.notes) - _MOST_NOTES
+        shown = [printable(" ".join(note[:300].split())) for note in self.notes[:_MOST_NOTES]]
+        return [*shown, f"{self.name}: {more:,} more are left out"] if more > 0 else shown
 
 
 def _part(value: Any, key: str) -> Any:

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 from rollouts.datasets.table import Row, Table
-from rollouts.environments.questions import QuestionEnvironment, add_question, question_task
+from rollouts.environments.questions import (
+    CONVERSATION,
+    GROUND_TRUTH,
+    QuestionEnvironment,
+    add_question,
+    opening_of,
+    question_task,
+)
 from rollouts.episode import Episode, Message, Task
 from rollouts.errors import Refusal
 from rollouts.maths.answers import AFTER_SOLUTION, boxes
@@ -14,8 +21,8 @@ from rollouts.rewards.math_answer import math_answer
 from rollouts.settings import Columns, Prose
 
 _COLUMNS = Columns(
-    "question|problem",
-    "answer|answerkey|solution",
+    f"question|problem|{CONVERSATION}",
+    f"answer|answerkey|{GROUND_TRUTH}|solution",
     "choices|choices.text|options",
     "labels|choices.label",
     "id",
@@ -37,7 +44,7 @@ class Math(QuestionEnvironment):
     """The system message."""
 
     def opening(self, task: Task) -> list[Message]:
-        return [Message(role="system", content=self.instructions), Message(role="user", content=task.prompt)]
+        return opening_of(task, self.instructions)
 
     def metrics(self, task: Task, episode: Episode) -> Mapping[str, Grade]:
         return {"success": math_answer(task, episode)}
@@ -54,19 +61,20 @@ class Math(QuestionEnvironment):
 
 
 def _task(row: Row, letter: str | None) -> Task:
-    key, question = row.optional_text("id"), row.text("question")
     if letter is None:
-        return question_task(key, question, [_final(row)])
+        return question_task(row, [_final(row)])
     choices = row.texts("choices")
     listed = (f"{name}. {choice}" for name, choice in zip(LETTERS, choices, strict=False))
-    task = question_task(key, "\n".join([question, *listed, "Answer with a letter."]), [letter])
+    task = question_task(row, [letter], [*listed, "Answer with a letter."])
     task.grading["choices"] = [*choices]
     return task
 
 
 def _final(row: Row) -> str:
-    # Never read as a list of answers: [0, 1] is an interval.
-    text = row.text("answer")
+    # Never read as a list of answers: [0, 1] is an interval. Some of verl's datasets list their one answer.
+    cell = row.cells.get("answer")
+    listed = isinstance(cell, list) or str(cell).startswith(('["', "['"))
+    text = only[0] if listed and len(only := row.texts("answer")) == 1 else row.text("answer")
     final = text.rpartition(AFTER_SOLUTION)[2].strip()
     if not (final := [final, *boxes(final)][-1]):
         raise Refusal(f"{row.place}: the answer's box, or what follows its {AFTER_SOLUTION}, is empty")

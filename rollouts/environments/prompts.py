@@ -6,13 +6,25 @@ from typing import Annotated, ClassVar
 
 from rollouts.answers import ANSWER_TAG
 from rollouts.datasets.table import Row, Table
-from rollouts.environments.questions import QuestionEnvironment, add_question, question_task
+from rollouts.environments.questions import (
+    GROUND_TRUTH,
+    QuestionEnvironment,
+    add_question,
+    opening_of,
+    question_task,
+)
 from rollouts.episode import Episode, Message, Task
 from rollouts.rewards import Grade
 from rollouts.rewards.exact_match import exact_match
 from rollouts.settings import Columns, Prose
 
-_COLUMNS = Columns("question|prompt|instruction", "answers|answer", "checklist", "plan|reference_plan", "id")
+_COLUMNS = Columns(
+    "question|prompt|instruction|messages",
+    f"answers|answer|{GROUND_TRUTH}",
+    "checklist",
+    "plan|reference_plan",
+    "id",
+)
 
 
 class Prompts(QuestionEnvironment):
@@ -29,8 +41,7 @@ class Prompts(QuestionEnvironment):
     """The system message."""
 
     def opening(self, task: Task) -> list[Message]:
-        system = [Message(role="system", content=self.instructions)] if self.instructions else []
-        return [*system, Message(role="user", content=task.prompt)]
+        return opening_of(task, self.instructions)
 
     def metrics(self, task: Task, episode: Episode) -> Mapping[str, Grade]:
         return {"success": exact_match(task, episode)} if "answers" in task.grading else {}
@@ -39,7 +50,7 @@ class Prompts(QuestionEnvironment):
         table.require("question")
         tasks: dict[str, Task] = {}
         for row in table.rows:
-            task = question_task(row.optional_text("id"), row.text("question"), row.optional_texts("answers"))
+            task = question_task(row, row.optional_texts("answers"))
             if items := row.optional_texts("checklist"):
                 task.grading["checklist"] = [*items]
             if steps := _plan(row):

@@ -1,14 +1,28 @@
 """Tasks that are a question with right answers."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+
+from pydantic import Field
 
 from rollouts.answers import right_answers
-from rollouts.datasets.table import Table
+from rollouts.datasets.prompts import read_prompt
+from rollouts.datasets.table import Row, Table
 from rollouts.environments import Environment
 from rollouts.environments.splits import digest
-from rollouts.episode import Task
+from rollouts.episode import Message, Task
 from rollouts.errors import Refusal
+
+CONVERSATION = "prompt|messages"
+GROUND_TRUTH = "reward_model.ground_truth|reward_model.ground_truth.target|ground_truth"
+"""Where verl's and TRL's datasets have the question, and the answer."""
+
+
+class ChatTask(Task):
+    """A task whose prompt has other messages before it. They are stored with each episode's opening."""
+
+    earlier: list[Message] = Field(exclude=True)
 
 
 class QuestionEnvironment(Environment):
@@ -21,15 +35,34 @@ class QuestionEnvironment(Environment):
     def _read_tasks(self, table: Table) -> list[Task]: ...
 
 
-def question_task(key: str, prompt: str, answers: Iterable[str]) -> Task:
-    right = list(answers)
-    return Task(id=key or digest(prompt), prompt=prompt, grading={"answers": [*right]} if right else {})
+def question_task(row: Row, answers: Iterable[str], added: Sequence[str] = ()) -> Task:
+    """The row's question, followed by any added lines."""
+    earlier, question = read_prompt(row, "question")
+    prompt, right = "\n".join([question, *added]), list(answers)
+    key = row.optional_text("id") or digest(
+        "".join(f"{one.role}: {one.content}\n" for one in earlier) + prompt
+    )
+    task = Task(id=key, prompt=prompt, grading={"answers": [*right]} if right else {})
+    return ChatTask(**dict(task), earlier=earlier) if earlier else task
+
+
+def opening_of(task: Task, instructions: str, example: Sequence[Message] = ()) -> list[Message]:
+    """The task's own messages. The instructions follow its system message, since they say how to answer."""
+    earlier = _earlier(task)
+    own = [one.content for one in takewhile(lambda one: one.role == "system", earlier)]
+    system = "\n\n".join(filter(None, [*own, instructions]))
+    first = [Message(role="system", content=system)] if system else []
+    return [*first, *example, *earlier[len(own) :], Message(role="user", content=task.prompt)]
+
+
+def _earlier(task: Task) -> list[Message]:
+    return task.earlier if isinstance(task, ChatTask) else []
 
 
 def add_question(tasks: dict[str, Task], task: Task, place: str) -> None:
     """A question that stands twice is one task, which accepts the answers of both rows."""
     first = tasks.setdefault(task.id, task)
-    if first.prompt != task.prompt:
+    if (first.prompt, _earlier(first)) != (task.prompt, _earlier(task)):
         raise Refusal(f"{place}: the id {task.id!r} already belongs to another question")
     if answers := [
         answer for one in (first, task) if "answers" in one.grading for answer in right_answers(one)

@@ -10,7 +10,14 @@ from pydantic import Field
 from rollouts.answers import ANSWER_TAG
 from rollouts.corpus import Corpus
 from rollouts.datasets.table import Table
-from rollouts.environments.questions import QuestionEnvironment, add_question, question_task
+from rollouts.environments.questions import (
+    CONVERSATION,
+    GROUND_TRUTH,
+    QuestionEnvironment,
+    add_question,
+    opening_of,
+    question_task,
+)
 from rollouts.episode import Episode, Message, Task, ToolCall
 from rollouts.errors import Refusal, blame
 from rollouts.rewards import Grade
@@ -23,8 +30,8 @@ INSTRUCTIONS = "Search for the facts, then give a short answer as <answer>text</
 NO_RESULTS = "(nothing found)"
 
 _QUESTIONS = Columns(
-    "question",
-    "answers|answers.text|answer|answer.aliases|golden_answers",
+    f"question|{CONVERSATION}",
+    f"answers|answers.text|answer|answer.aliases|golden_answers|{GROUND_TRUTH}",
     "supporting|supporting_facts.title",
     "id",
 )
@@ -60,9 +67,7 @@ class Search(QuestionEnvironment):
         super().load(tables)
 
     def opening(self, task: Task) -> list[Message]:
-        example = _worked_example(self.hops) if self.worked_example else []
-        system = Message(role="system", content=INSTRUCTIONS)
-        return [system, *example, Message(role="user", content=task.prompt)]
+        return opening_of(task, INSTRUCTIONS, _worked_example(self.hops) if self.worked_example else [])
 
     def tools(self, task: Task) -> Sequence[ToolLike]:
         return [self.search]
@@ -86,7 +91,7 @@ class Search(QuestionEnvironment):
         table.require("question", "answers")
         tasks: dict[str, Task] = {}
         for row in table.rows:
-            task = question_task(row.optional_text("id"), row.text("question"), row.texts("answers"))
+            task = question_task(row, row.texts("answers"))
             if names := list(dict.fromkeys(row.optional_texts("supporting"))):
                 if missing := [name for name in names if not self._corpus.passages(name)]:
                     raise Refusal(f"{row.place}: no passage has the id or title {missing[0]!r}")

@@ -24,7 +24,18 @@ def parquet(*questions):
 
 CONVERTED = "refs/convert/parquet"
 REVISIONS = {
-    ("ada/quiz", "main"): {"data/own.csv": b"question\nfrom a file\n", "huge.csv": b""},
+    ("ada/quiz", "main"): {
+        "data/own.csv": b"question\nfrom a file\n",
+        "huge.csv": b"",
+        "my #1.csv": b"question\nodd\n",
+    },
+    ("ada/quiz", "v2"): {
+        "data/own.csv": b"question\nnewer\n",
+        "t-1.parquet": parquet("g"),
+        "t-0.parquet": parquet("f"),
+    },
+    ("ada/quiz", "refs/pr/3"): {"own.csv": b"question\nproposed\n"},
+    ("ada/one", CONVERTED): {"default/train/0000.parquet": parquet("only")},
     ("ada/quiz", CONVERTED): {
         "easy/train/0001.parquet": parquet("c"),
         "easy/train/0000.parquet": parquet("a", "b"),
@@ -90,6 +101,18 @@ def stand_in(tmp_path_factory):
         ("ada/quiz/hard/", ["e"]),
         ("https://huggingface.co/datasets/ada/quiz/viewer/easy/test?row=1", ["d"]),
         ("https://huggingface.co/datasets/ada/quiz/blob/main/data/own.csv", ["from a file"]),
+        ("https://huggingface.co/datasets/ada/one/tree/main", ["only"]),
+        ("www.huggingface.co/datasets/ada/one#dataset-summary", ["only"]),
+        ("https://huggingface.co/datasets/ada/one/viewer/?views%5B%5D=train", ["only"]),
+        ("https://huggingface.co/datasets/ada/quiz/embed/viewer/hard/train", ["e"]),
+        ("https://hf.co/datasets/ada/quiz/resolve/v2/data/own.csv?download=true", ["newer"]),
+        ("https://huggingface.co/datasets/ada/quiz/raw/main/my%20%231.csv#L2", ["odd"]),
+        ("https://huggingface.co/datasets/ada/quiz/blob/refs%2Fpr%2F3/own.csv", ["proposed"]),
+        ("https://huggingface.co/datasets/ada/quiz/tree/refs%2Fconvert%2Fparquet/easy/test", ["d"]),
+        ("ada/quiz/blob/main/data/own.csv", ["from a file"]),
+        ("hf://datasets/ada/quiz/data/own.csv", ["from a file"]),
+        ("hf://datasets/ada/quiz@~parquet/easy/train/0001.parquet", ["c"]),
+        ("hf://datasets/ada/quiz@v2/t-*.parquet", ["f", "g"]),
     ],
 )
 def test_a_split_or_a_file_arrives_as_one_table(pasted, questions):
@@ -107,6 +130,9 @@ def test_a_split_or_a_file_arrives_as_one_table(pasted, questions):
         ("hf:ada/unknown", "has no dataset ada/unknown, or it is private"),
         ("hf:ada/gated", "HF_TOKEN"),
         ("hf:ada/raw", "has not made Parquet files of ada/raw; name a file"),
+        ("hf:ada/quiz@v2/train", "splits of the main branch only; name a file"),
+        ("hf:ada/raw@v9/a.csv", "has no branch, tag or commit v9"),
+        ("https://huggingface.co/ada/quiz", "is the address of a model"),
         ("hf:quiz", "is not like hf:owner/name"),
         ("hf:ada/quiz/../other/a.csv", "is not like hf:owner/name"),
     ],

@@ -31,7 +31,6 @@ SAVED = {
     "jsonl": JSONL.encode(),
     "jsonl with a mark, CRLF and blank lines": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "jsonl in UTF-16": JSONL.encode("utf-16"),
-    "jsonl in UTF-16 with no mark": JSONL.encode("utf-16-le"),
     "jsonl, gzipped": gzip.compress(JSONL.encode()),
     "jsonl with a number for an answer": JSONL.replace('["1979"]', "1979.0").encode(),
     "jsonl copied with its fence": f"```jsonl\n{JSONL}```\n".encode(),
@@ -43,7 +42,7 @@ SAVED = {
     ).encode(),
     "pretty objects in a row": "".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     "csv": CSV.encode(),
-    "csv from Excel": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "csv from Excel": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "csv with a title and empty rows": f"My questions,\n,\n{CSV},\n\n".encode(),
     "csv with a separator hint": f"sep=;\n{SEMICOLONS}".encode(),
     "csv with semicolons and other headers": SEMICOLONS.encode(),
@@ -56,6 +55,63 @@ SAVED = {
 def test_a_file_reads_the_same_however_it_was_saved(data):
     rows = read_table("upload", data).rows
     assert [{"question": row.text("question"), "answers": row.texts("answers")} for row in rows] == ROWS
+
+
+QUIZ = ["What is 2 + 3?,5", "What is 4 + 4?,8"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "left_out"),
+    [
+        (["question,answer", *QUIZ, "Total,13"], [4]),
+        (["question,answer", *QUIZ, "", "GRAND TOTAL:,13.00", "Average,6.5", "Count,2"], [5, 6, 7]),
+        (["question,answer", *QUIZ, "Total: 2 questions,"], [4]),
+        (["question,answer", *QUIZ, "Total,=SUM(B2:B3)"], [4]),
+        (["question,answer", *QUIZ, "Yhteensä,13"], [4]),
+        (["question,answer", QUIZ[0], "Subtotal,5", QUIZ[1], "Subtotal,8", "Total,13"], [3, 5, 6]),
+        (["Sums quiz,March 2026", "question,answer", *QUIZ], [1]),
+        (["Title,Sums", "Author,Ada", "Question,Answer", *QUIZ], [1, 2]),
+        (["Rechnen,März 2026", "Frage,Antwort", *QUIZ], [1]),
+        (["Rechnen,Klasse A", "", "Frage,Antwort", *QUIZ], [1]),
+        (["Sums,", "question,answer", QUIZ[0], "Sums,", "Question,Answer", QUIZ[1]], [1, 4, 5]),
+    ],
+    ids=lambda value: "|".join(map(str, value)),
+)
+def test_titles_and_totals_are_left_out_and_reported_with_their_lines(lines, left_out):
+    table = read_table("q", "\n".join(lines).encode())
+    assert [",".join(row.cells.values()) for row in table.rows] == QUIZ
+    assert [note.partition(":")[0] for note in table.left_out] == [f"q, line {line}" for line in left_out]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["question,answer", *QUIZ, "What is the total?,13"],
+        ["question,answer", *QUIZ, "Total of 6 and 7,13"],
+        ["question,answer", *QUIZ, "Find the sum,13"],
+        ["word,letters", "cat,3", "total,5", "horse,5"],
+        ["word,French", "cat,chat", "answer,réponse", "total,total"],
+        ["key,value", "a,1", "b,2", "c,3"],
+        ["Frage,Antwort", "Hauptstadt,Lima", *QUIZ],
+    ],
+    ids="|".join,
+)
+def test_data_that_resembles_a_title_or_a_total_is_kept(lines):
+    table = read_table("q", "\n".join(lines).encode())
+    assert [",".join(row.cells.values()) for row in table.rows] == lines[1:]
+
+
+@pytest.mark.parametrize(
+    ("data", "note"),
+    [
+        (b"My list\nquestion\nWho?\nWhere?\n", "q, line 1: left out as a title: My list"),
+        (b"q,,a\nWho?,,Bo\nWhere?,x,Lima\n", "q, from line 3: column 2 is left out, as it has no header"),
+        (b'{"data": [{"a": 1}], "system": "Be brief."}', "q: the key 'system' is left out"),
+        (b'\n# mine\n{"a": 1}', "q, line 2: left out as a comment: # mine"),
+    ],
+)
+def test_whatever_else_is_no_row_is_reported(data, note):
+    assert read_table("q", data).left_out == [note]
 
 
 def test_line_separators_inside_text_do_not_split_a_record():
@@ -87,7 +143,16 @@ def test_one_column_of_prose_keeps_its_commas():
         (b"[" * 100_000, "nested too deeply"),
         (b"q,a\nWho?,Bo\nWhere, then?,Lima\nWhen?,Now\n", "line 3: 3 cells under 2 headers"),
         (b'q,a\nWho?,Bo\n"Where?,Lima\n', "line 3: a quotation mark"),
-        ("q,a\nГде он родился?,Лима\n".encode("cp1251"), "line 2: cannot tell the encoding"),
+        (
+            "q,a\nГде он родился?,Лима\n".encode("cp1251"),
+            "line 2: the text is not UTF-8; save the file as UTF-8",
+        ),
+        ("q,a\nGdzie?,Łódź\n".encode("cp1250"), "line 2: the text is not UTF-8"),
+        (CSV.encode("cp1252"), "line 2: the text is not UTF-8"),
+        (gzip.compress(JSONL.encode("cp1252")), "line 1: the text is not UTF-8"),
+        (JSONL.encode("utf-16-le"), "may be UTF-16 with no byte order mark"),
+        (b'{"a": 1}\n{"a": 1, "a": 2}', "line 2: an object has the key 'a' twice"),
+        (b"q,a\nWho?,5\nWhere?,8\nTotal,99\n", "line 4: 'Total' looks like a row of totals"),
         (b"PK\x03\x04....", "save it as CSV"),
         (b"PAR1 and then nothing", "damaged Parquet"),
         (gzip.compress(b"q,a\n" * 99)[:20], "damaged gzip"),

@@ -16,7 +16,7 @@ from trainer.chat import Chat
 from trainer.player import Player, TokenLimits
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-CONTROL = re.compile(r"<[|｜][^\s<>]+>|<\w+\|>|\[/?[A-Z_]+\]|</?(?:think|tool_call|s)>")  # noqa: RUF001
+CONTROL = re.compile(r"<[|｜][^\s<>]+>|<\w+\|>|\[/?[A-Z_]+\]|</?(?:think|tool_call|s)>")
 HERMES = '<tool_call>\n{"name": "search", "arguments": {"query": "%s"}}\n</tool_call>'
 XML = "<tool_call>\n<function=search>\n<parameter=query>\n%s\n</parameter>\n</function>\n</tool_call>"
 TAGS = "<search>%s</search>"

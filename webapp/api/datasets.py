@@ -15,6 +15,7 @@ class DatasetOut(BaseModel):
     sha256: str
     rows: int
     columns: list[str]
+    left_out: list[str]
 
 
 @router.post("datasets", response={201: DatasetOut})

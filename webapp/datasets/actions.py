@@ -43,6 +43,7 @@ def _store(project: Project, author: User, name: str, data: bytes) -> Dataset:
     table, digest = read_table(name, data), hashlib.sha256(data).hexdigest()
     fields = {"size": len(data), "rows": len(table.rows), "author": author}
     fields |= {"columns": clean_json(table.columns), "sample": sample_of(table)}
+    fields["left_out"] = clean_json(table.left_out)
     with transaction.atomic():
         lock_project(project.id)
         taken = project.datasets.filter(name=name).exclude(sha256=digest).exists()

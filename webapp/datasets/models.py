@@ -3,6 +3,7 @@ from uuid import uuid4
 from django.db import models
 
 from webapp.accounts.models import Project, User
+from webapp.masking import MaskedJson
 
 
 class Dataset(models.Model):
@@ -15,7 +16,8 @@ class Dataset(models.Model):
     size = models.BigIntegerField()
     rows = models.IntegerField()
     columns = models.JSONField()
-    sample = models.JSONField(help_text="Its first cells; see `preview`.")
+    sample = MaskedJson(help_text="Its first cells; see `preview`.")
+    left_out = MaskedJson(default=list, help_text="What the file has besides its rows, with places.")
     author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
     created_at = models.DateTimeField(auto_now_add=True)
 

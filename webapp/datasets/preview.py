@@ -1,7 +1,7 @@
 """The first rows of a dataset, as an environment would read them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from rollouts import registry
 from rollouts.datasets.table import Table
 from rollouts.errors import Refusal
+from rollouts.masking import mask
 from rollouts.settings import Columns
 from webapp.accounts.models import Project
 from webapp.cleaning import clean_json, clean_text
@@ -25,6 +26,7 @@ Sample = list[tuple[str, list[str]]]
 class Preview:
     rows: int
     sample: dict[str, list[str]]
+    left_out: Sequence[str] = ()
 
     def sources(self, columns: Columns, chosen: Mapping[str, str]) -> dict[str, str]:
         """As `Table.sources`. A choice that the dataset lacks is left for the launch to refuse."""
@@ -39,7 +41,7 @@ def sample_of(table: Table) -> Sample:
 
 def preview_of(project: Project, name: str) -> Preview | None:
     if dataset := project.datasets.filter(name=clean_text(name)).first():
-        return Preview(dataset.rows, dict(dataset.sample))
+        return Preview(dataset.rows, dict(dataset.sample), dataset.left_out)
     try:
         return _built_in(name)
     except Refusal:
@@ -55,4 +57,5 @@ def _built_in(name: str) -> Preview:
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         value = "" if value is None else json.dumps(clean_json(value), ensure_ascii=False, default=str)
+    value = mask(value)
     return clean_text(value[:_CHARACTERS]) + "…" * (len(value) > _CHARACTERS)
