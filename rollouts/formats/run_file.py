@@ -6,12 +6,12 @@ from uuid import UUID
 
 from pydantic import AwareDatetime, Field, JsonValue, TypeAdapter, model_validator
 
-from rollouts.episode import Episode, Finding, Group, Record
+from rollouts.episode import Episode, Finding, Group, Record, Split
 from rollouts.errors import Refusal
 from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields
 
 NAME = "turnlens"
-VERSION = 1
+VERSION = 2
 """Unknown keys are refused, so a new field needs a new version, here or in the records of an episode."""
 
 _TOO_LARGE = 2**31 - 1
@@ -29,6 +29,25 @@ class Label(Record):
     kind: Literal["fine", "hack", "failure", "other"]
     description: str = ""
     archived: bool = False
+    id: UUID | None = None
+    """The same in every export, whatever its key and name."""
+    changed_at: AwareDatetime | None = None
+
+
+class Queue(Record):
+    id: UUID
+    """The one that it has where it was made."""
+    name: str = Field(min_length=1, max_length=200)
+    instructions: str = ""
+    query: str = ""
+    labels: list[str]
+    random: Number
+    top: Number
+    reviews_each: Number = Field(ge=1)
+    blind: bool
+    closed: bool = False
+    author: Person = ""
+    created_at: AwareDatetime
 
 
 class RunLine(Record):
@@ -49,7 +68,25 @@ class RunLine(Record):
     fork_step: Number | None = None
     step: Number = 0
     created_at: AwareDatetime
+    origin: UUID | None = None
+    """The id of the run that this is a copy of, if that is another."""
+    revision: int | None = Field(None, ge=0)
+    """Higher in a later export of the original. A copy passes on that of the newest that it has."""
+    ancestor: UUID | None = None
+    configs: list[tuple[Number, dict[str, JsonValue]]] = []
+    """The settings that were in force, each with its first step, if they changed on the way."""
+    thinned: int = Field(0, ge=0, lt=2**62)
+    """Episodes that retention has deleted."""
     labels: list[Label] = []
+    queues: list[Queue] = []
+    deleted_queues: list[UUID] = []
+
+    @model_validator(mode="after")
+    def _defines_its_labels(self) -> Self:
+        keys = {one.key for one in self.labels}
+        if unknown := {key for queue in self.queues for key in queue.labels} - keys:
+            raise ValueError(f"a queue has the label {min(unknown)[:50]!r}, which the file does not define")
+        return self
 
 
 class StepLine(Record):
@@ -70,6 +107,18 @@ class EvalLine(Record):
     metrics: Metrics
 
 
+class SupersededLine(Record):
+    """The figures of a step or an evaluation that was played again."""
+
+    type: Literal["superseded"] = "superseded"
+    split: Split
+    step: Number
+    attempt: Number | None = None
+    episodes: Number | None = None
+    seconds: float = Field(ge=0, allow_inf_nan=False)
+    metrics: Metrics
+
+
 class Said(Record):
     label: str | None = None
     """Its key."""
@@ -86,6 +135,8 @@ class Revision(Said):
 class Annotation(Said):
     id: UUID
     parent: UUID | None = None
+    item: UUID | None = None
+    """Whose verdict it is."""
     turn: Number | None = None
     call: Number | None = None
     field: str = Field("", max_length=50)
@@ -95,15 +146,56 @@ class Annotation(Said):
     revisions: list[Revision] = []
 
 
+class Review(Record):
+    id: UUID
+    reviewer: Person = Field(min_length=1)
+    state: Literal["answered", "skipped", "pending"]
+    """One is pending if it was undone, or if a blind queue still hides it."""
+    labels: list[str] = []
+    note: str = ""
+    done_at: AwareDatetime
+    revision: Number = 1
+
+
+class QueueItem(Record):
+    id: UUID
+    queue: UUID
+    drawn_at: AwareDatetime
+    number: Number
+    stratum: Literal["top", "random"]
+    probability: float = Field(gt=0, le=1)
+    status: Literal["open", "disputed", "settled"] = "open"
+    labels: list[str] = []
+    """The verdict. Unless it was adjudicated, an import works it and the status out from the reviews."""
+    note: str = ""
+    adjudicator: Person = ""
+    adjudicated_at: AwareDatetime | None = None
+    reviews: list[Review] = []
+
+
+class DrawLine(Record):
+    """Some of the episodes that the random items of a queue's draw stand for."""
+
+    type: Literal["draw"] = "draw"
+    queue: UUID
+    drawn_at: AwareDatetime
+    episodes: list[UUID]
+
+
 class EpisodeLine(Record):
     type: Literal["episode"] = "episode"
     group: Group | None = None
     """Without its episodes. Each line stands alone, and compression takes out the repeats."""
     task_uuid: UUID | None = None
     superseded: bool = False
+    stands_for: float = Field(1.0, ge=1, allow_inf_nan=False)
+    """Episodes: itself, and its share of those that retention has deleted."""
     episode: Episode
     findings: list[Finding] = []
+    label_status: Literal["confirmed", "disputed", "fine", "other", "unlabelled"] = "unlabelled"
+    """For programs that read the file. An import works it out again."""
     annotations: list[Annotation] = []
+    items: list[QueueItem] = []
 
     @model_validator(mode="after")
     def _can_be_stored(self) -> Self:
@@ -146,7 +238,7 @@ class EndLine(Record):
     episodes: int
 
 
-Line = RunLine | StepLine | EvalLine | EpisodeLine | EndLine
+Line = RunLine | StepLine | EvalLine | SupersededLine | EpisodeLine | DrawLine | EndLine
 _LINES: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="type")])
 
 

@@ -139,7 +139,7 @@ def test_a_file_that_is_cut_short_keeps_what_it_has_and_says_so(file, elsewhere,
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2, "unheard_of": 1}, "version 2.*upgrade Turnlens"),
+        ({"version": 3, "unheard_of": 1}, "version 3.*upgrade Turnlens"),
         ({"version": None}, "line 1: its version must be a whole number"),
         ({"config": {"detectors": []}}, "line 1: config.detectors"),
     ],

@@ -26,6 +26,7 @@ class FileOut(BaseModel):
     subagents: int
     bad_records: int
     problems: list[str]
+    updated: list[str] = Field([], description="What a whole-run file added or changed, other than episodes.")
 
 
 class ImportOut(BaseModel):

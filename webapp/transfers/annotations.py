@@ -1,67 +1,114 @@
-"""Stores the annotations of a whole-run file. Their authors are names only: a file can claim to be anyone."""
+"""Merges the annotations of a whole-run file. Their authors are names only: a file can claim to be anyone.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+An annotation is its history. Each side keeps the edits that the other lacks, so neither file undoes anything.
+"""
+
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
-from uuid import UUID
 
+from rollouts.errors import Refusal
 from rollouts.formats import run_file
-from webapp.accounts.models import Project
 from webapp.cleaning import clean_json
-from webapp.live.actions import announce
-from webapp.review.models import Annotation, Label, Revision
+from webapp.review.actions import may_change
+from webapp.review.models import Annotation, Revision
 from webapp.transcripts.models import Episode
+from webapp.transfers.merging import Merge
 
-_TICK = timedelta(microseconds=1)
-"""Pages rely on a reply coming after what it answers, whatever the file says."""
-
-
-def labels_for(project: Project, wanted: Sequence[run_file.Label]) -> dict[str, Label]:
-    """By the file's keys. The project's own label is used where it has one of that key or name."""
-    labels = {}
-    for one in wanted:
-        if one.kind == "fine":
-            same = project.labels.filter(kind=one.kind).first()
-        else:
-            same = project.labels.filter(key=one.key).first()
-        same = same or project.labels.filter(name__iexact=one.name).first()
-        labels[one.key] = same or project.labels.create(**one.model_dump())
-    return labels
+_TICK = timedelta.resolution
 
 
-def restore_annotations(
-    annotated: Iterable[tuple[Episode, Sequence[run_file.Annotation]]],
-    labels: Mapping[str, Label],
-    rename: Callable[[UUID], UUID],
-) -> None:
-    """One that is stored already stays as it is."""
-    for episode, annotations in annotated:
-        for one in sorted(annotations, key=lambda one: (one.parent is not None, one.created_at)):
-            if not Annotation.objects.filter(id=rename(one.id)).exists():
-                _restore(episode, one, labels, rename)
-                announce(episode.run_id, "annotation", episode.id)
+def in_order(annotations: Sequence[run_file.Annotation]) -> list[run_file.Annotation]:
+    """With each thread's first before its replies."""
+    return sorted(annotations, key=lambda one: (one.parent is not None, one.created_at))
 
 
-def _restore(
-    episode: Episode, one: run_file.Annotation, labels: Mapping[str, Label], rename: Callable[[UUID], UUID]
-) -> None:
-    first = episode.annotations.filter(id=rename(one.parent), parent=None).first() if one.parent else None
+def merge_annotation(merge: Merge, episode: Episode, given: run_file.Annotation) -> bool:
+    """Store an annotation, or those of its edits that are new here. Returns whether anything changed."""
+    row = episode.annotations.filter(id=merge.rename(given.id)).first() or _create(merge, episode, given)
+    stored, history = list(row.revisions.all()), _history(given)
+    known = {one.created_at: one for one in stored}
+    new = [_revision(merge, row, one) for one in history if one.created_at not in known]
+    if new and row.author_id and not may_change(row, merge.user):
+        raise Refusal(f"only {row.written_by}, or an admin, may import a change to what they wrote here")
+    relabelled = merge.relabels and not row.author_id and _relabel(merge, row, stored, history)
+    if given.item and not row.item_id and not row.written_by:
+        row.item = episode.items.filter(id=merge.rename(given.item)).first()
+        row.save(update_fields=["item"])
+    if not (new or relabelled):
+        return False
+    merged = [*stored, *new]
+    # Clocks decide only where both sides have edited it.
+    if not known.keys() <= {one.created_at for one in history}:
+        merged.sort(key=lambda one: one.created_at)
+    _save(row, merged, given)
+    return True
+
+
+def _create(merge: Merge, episode: Episode, given: run_file.Annotation) -> Annotation:
+    threads = episode.annotations.filter(parent=None)
+    first = threads.filter(id=merge.rename(given.parent)).first() if given.parent else None
     row = episode.annotations.create(
-        id=rename(one.id),
+        id=merge.rename(given.id),
         project_id=episode.project_id,
         parent=first,
-        revision=max(len(one.revisions), 1),
-        **clean_json(one.model_dump(include={"turn", "call", "field", "start", "quote", "retracted_at"})),
-        **_said(one, labels),
+        **clean_json(given.model_dump(include={"turn", "call", "field", "start", "quote"})),
+        imported_author=clean_json(given.author),
     )
-    # The time of writing is set on every insert, so it has to be put back afterwards.
-    written = min(max(one.created_at, first.created_at + _TICK) if first else one.created_at, row.created_at)
-    Annotation.objects.filter(id=row.id).update(created_at=written)
-    for number, past in enumerate(one.revisions, 1):
-        revision = row.revisions.create(number=number, retracted=past.retracted, **_said(past, labels))
-        Revision.objects.filter(id=revision.id).update(created_at=past.created_at)
+    # The time is set on every insert, so it has to be put back. Pages rely on a reply following its thread.
+    written = min(given.created_at, row.created_at)
+    row.created_at = max(written, first.created_at + _TICK) if first else written
+    row.save(update_fields=["created_at"])
+    return row
 
 
-def _said(said: run_file.Said, labels: Mapping[str, Label]) -> dict[str, Any]:
-    text = clean_json({"comment": said.comment, "severity": said.severity, "imported_author": said.author})
-    return {"label": labels.get(said.label or ""), **text}
+def _history(given: run_file.Annotation) -> list[run_file.Revision]:
+    """Its revisions, each at a time of its own. A program that wrote the file may have left out the last."""
+    history = list(given.revisions)
+    said = given.model_dump(include={"label", "severity", "comment"}) | {
+        "retracted": bool(given.retracted_at)
+    }
+    if not history or history[-1].model_dump(include=set(said)) != said:
+        at = given.retracted_at or (history[-1].created_at if history else given.created_at)
+        history.append(run_file.Revision(author=given.author, created_at=at, **said))
+    taken = set()
+    for one in history:
+        while one.created_at in taken:
+            one.created_at += _TICK
+        taken.add(one.created_at)
+    return history
+
+
+def _revision(merge: Merge, row: Annotation, given: run_file.Revision) -> Revision:
+    text: dict[str, Any] = clean_json({"comment": given.comment, "imported_author": given.author})
+    label = merge.label(given.label) if given.label and not row.parent_id else None
+    plain = given.model_dump(include={"severity", "retracted", "created_at"})
+    return Revision(annotation=row, label=label, **plain, **text)
+
+
+def _relabel(
+    merge: Merge, row: Annotation, stored: Sequence[Revision], history: Sequence[run_file.Revision]
+) -> bool:
+    """Follow a label that has become another kind of label where it came from."""
+    keys, changed = {one.created_at: one.label for one in history}, False
+    for one in stored:
+        key = keys.get(one.created_at)
+        if key and not one.editor_id and not row.parent_id and one.label_id != merge.label(key).id:
+            one.label, changed = merge.label(key), True
+    return changed
+
+
+def _save(row: Annotation, history: Sequence[Revision], given: run_file.Annotation) -> None:
+    times = [one.created_at for one in history]
+    row.revisions.all().delete()
+    for number, one in enumerate(history, 1):
+        one.number = number
+    Revision.objects.bulk_create(history)
+    for one, written in zip(history, times, strict=True):
+        one.created_at = written
+    Revision.objects.bulk_update(history, ["created_at"])
+    last = history[-1]
+    row.label_id, row.severity, row.comment = last.label_id, last.severity, last.comment
+    row.retracted_at = (row.retracted_at or given.retracted_at or last.created_at) if last.retracted else None
+    row.revision = len(history)
+    row.save()

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 
-from django.db.models import F, Prefetch, Q, QuerySet
+from django.db.models import F, Prefetch, QuerySet
 from django.utils.text import slugify
 
 from rollouts import episode as records
@@ -11,13 +11,17 @@ from rollouts import registry
 from rollouts.formats import run_file
 from rollouts.formats.fields import importable
 from webapp.behaviours.models import Finding
-from webapp.review.models import Annotation, Label, Revision
+from webapp.masking import masker
+from webapp.runs.history import changes_in, configs_by_step
 from webapp.runs.models import Run
 from webapp.transcripts.models import Episode
 from webapp.transcripts.packing import unpack
+from webapp.transcripts.pieces import each_episode, ids_in_order
 from webapp.transcripts.records import episode_record, task_record
+from webapp.transfers import copies
+from webapp.transfers.exported_labels import ExportedLabels
+from webapp.transfers.stages import superseded_steps
 
-_BATCH = 64
 _GZIP = 31
 """As zlib's window size, it asks for a gzip header with no name and no time."""
 
@@ -35,59 +39,59 @@ def export(run: Run, *, tokens: bool = True) -> Iterator[bytes]:
 
 
 def lines_of(run: Run, *, tokens: bool = True) -> Iterator[run_file.Line]:
-    yield _run_line(run)
-    for step in run.steps.annotate(step=F("number")).order_by("number"):
+    """An episode that is still being played is left for a later export: an import could never finish it."""
+    run = Run.objects.get(id=run.id)
+    labels = ExportedLabels(run)
+    yield _run_line(run, labels)
+    for step in run.steps.annotate(step=F("number")).order_by("number").iterator():
         yield run_file.StepLine.model_validate(step, from_attributes=True)
-    for held_out in run.evals.order_by("step"):
+    for held_out in run.evals.order_by("step").iterator():
         yield run_file.EvalLine.model_validate(held_out, from_attributes=True)
-    count = 0
-    for episode in _episodes(run, tokens):
+    for figures in superseded_steps(run):
+        yield run_file.SupersededLine.model_validate(figures, from_attributes=True)
+    count, rows = 0, labels.prefetched(_with_everything(run.episodes.all(), tokens))
+    for episode in each_episode(rows, ids_in_order(run.episodes.exclude(stop_reason=""))):
         count += 1
-        yield _episode_line(episode, tokens).importable()
+        yield _episode_line(episode, tokens, labels).importable()
+    yield from labels.draw_lines()
     yield run_file.EndLine(episodes=count)
 
 
-def _run_line(run: Run) -> run_file.RunLine:
-    notes = Annotation.objects.filter(episode__run=run)
-    used = Q(id__in=notes.values("label")) | Q(id__in=notes.values("revisions__label"))
-    plain = ("id", "name", "status", "tags", "config", "system", "fork_step", "step", "created_at")
-    return run_file.RunLine(
-        format="turnlens",
-        version=run_file.VERSION,
-        # Elsewhere nothing logs to it, so it is a record like any other tool's.
-        kind=Run.Kind.IMPORT if run.kind == Run.Kind.LOGGED else run.kind,
-        experiment=run.experiment.name,
-        about=importable(run.provenance.about) if hasattr(run, "provenance") else {},
-        parent=run.parent_id,
-        labels=[
-            run_file.Label.model_validate(one, from_attributes=True) for one in Label.objects.filter(used)
-        ],
-        **{name: getattr(run, name) for name in plain},
+def _run_line(run: Run, labels: ExportedLabels) -> run_file.RunLine:
+    imported = copies.last_imported(run)
+    configs = configs_by_step(run) if changes_in(run) else {}
+    plain = ("id", "name", "status", "tags", "system", "fork_step", "step", "thinned", "created_at")
+    return run_file.RunLine.model_validate(
+        {
+            "format": run_file.NAME,
+            "version": run_file.VERSION,
+            # Elsewhere nothing logs to it, so it is a record like any other tool's.
+            "kind": Run.Kind.IMPORT if run.kind == Run.Kind.LOGGED else run.kind,
+            "experiment": run.experiment.name,
+            "config": masker().settings(run.config),
+            "configs": [(step, importable(masker().settings(one))) for step, one in configs.items()],
+            "about": importable(run.provenance.about) if hasattr(run, "provenance") else {},
+            "parent": run.parent_id,
+            "ancestor": run.ancestor_id,
+            "origin": None if imported.get("origin") == str(run.id) else imported.get("origin"),
+            "revision": imported.get("revision") if copies.is_copy(run) else run.last_event,
+        }
+        | {name: getattr(run, name) for name in plain}
+        | labels.for_header()
     )
-
-
-def _episodes(run: Run, tokens: bool) -> Iterator[Episode]:
-    """One that is still being played is left for a later export, since an import could never finish it."""
-    sealed, last = _with_everything(run.episodes.exclude(stop_reason=""), tokens).order_by("id"), 0
-    while batch := list(sealed.filter(id__gt=last)[:_BATCH]):
-        yield from batch
-        last = batch[-1].id
 
 
 def _with_everything(episodes: QuerySet[Episode], tokens: bool) -> QuerySet[Episode]:
     # Detectors run again wherever it is imported, so only findings that they cannot make are written.
     findings = Finding.objects.exclude(detector__in=registry.names("detector")).order_by("id")
-    revisions = Prefetch("revisions", Revision.objects.select_related("label", "editor"))
-    annotations = Annotation.objects.select_related("label", "author").prefetch_related(revisions)
     joined = episodes.select_related("opening", "task", "group", "final_state")
     return joined.prefetch_related(
         *("turns", "tool_calls", "scores", "advantages", *(["token_arrays"] if tokens else [])),
         Prefetch("findings", findings),
-        Prefetch("annotations", annotations),
     )
 
 
-def _episode_line(row: Episode, tokens: bool) -> run_file.EpisodeLine:
+def _episode_line(row: Episode, tokens: bool, labels: ExportedLabels) -> run_file.EpisodeLine:
     episode = episode_record(row)
     episode.scores = [one.as_record() for one in sorted(row.scores.all(), key=lambda one: one.id)]
     advantages = sorted(row.advantages.all(), key=lambda one: one.turn)
@@ -97,9 +101,10 @@ def _episode_line(row: Episode, tokens: bool) -> run_file.EpisodeLine:
         group=_group(row),
         task_uuid=row.task.uuid if row.task else None,
         superseded=row.superseded,
+        stands_for=row.stands_for,
         episode=episode,
         findings=[records.Finding.model_validate(one, from_attributes=True) for one in row.findings.all()],
-        annotations=[_annotation(one) for one in row.annotations.all()],
+        **labels.for_episode(row),
     )
 
 
@@ -109,18 +114,3 @@ def _group(episode: Episode) -> records.Group | None:
     task = task_record(episode)
     plain = ("step", "split", "policy_version", "trained", "skip_reason")
     return records.Group(id=group.uuid, task=task, **{one: getattr(group, one) for one in plain})
-
-
-def _annotation(row: Annotation) -> run_file.Annotation:
-    plain = ("id", "turn", "call", "field", "start", "quote", "retracted_at")
-    return run_file.Annotation.model_validate(
-        _said(row)
-        | {name: getattr(row, name) for name in plain}
-        | {"parent": row.parent_id}
-        | {"revisions": [_said(one) | {"retracted": one.retracted} for one in row.revisions.all()]}
-    )
-
-
-def _said(row: Annotation | Revision) -> dict[str, object]:
-    said = {"severity": row.severity, "comment": row.comment, "created_at": row.created_at}
-    return said | {"label": row.label.key if row.label else None, "author": row.written_by}

@@ -1,11 +1,18 @@
-"""Stores a whole-run file as the run that it was."""
+"""Stores a whole-run file as the run that it was, or merges it into the copy or the original that is here.
 
+A run's steps, episodes and status change only where it was made, so a copy takes them from the newest file.
+People label it anywhere, so labels are merged from any file.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
-from uuid import UUID, uuid5
+from uuid import UUID
 
-from django.db.models import F
+from django.db import IntegrityError, transaction
 from pydantic import BaseModel, ValidationError
 
 from rollouts import registry
@@ -17,17 +24,20 @@ from rollouts.importing.survey import FileSurvey
 from webapp.accounts.models import Project, User
 from webapp.behaviours.models import Finding
 from webapp.cleaning import clean_json, clean_text
-from webapp.jobs.models import ENDED, Status
+from webapp.live.actions import announce
+from webapp.review.actions import mirror
+from webapp.review.settling import conclude
 from webapp.runs.configs import as_toml
-from webapp.runs.models import Eval, Run, Step
+from webapp.runs.models import Eval, Run, Step, SupersededStep
+from webapp.transcripts.actions import set_superseded
 from webapp.transcripts.ingest import ingest
-from webapp.transcripts.models import Episode, Task
-from webapp.transfers.annotations import labels_for, restore_annotations
+from webapp.transcripts.models import Advantage, Episode, Task
+from webapp.transfers import copies, queues
+from webapp.transfers.annotations import in_order, merge_annotation
+from webapp.transfers.merging import Merge
 from webapp.transfers.models import Provenance
 from webapp.transfers.progress import Progress, batches
-from webapp.transfers.steps import finish_import
-
-Rename = Callable[[UUID], UUID]
+from webapp.transfers.steps import finish_import, set_aside_replaced
 
 
 class _Relied(BaseModel):
@@ -38,27 +48,48 @@ class _Relied(BaseModel):
     detectors: dict[str, Json] = {}
 
 
+@dataclass
+class _Rest:
+    """What a file says of the whole run, gathered on the way through its episodes."""
+
+    steps: list[Step] = field(default_factory=list)
+    evals: list[Eval] = field(default_factory=list)
+    superseded: list[SupersededStep] = field(default_factory=list)
+    draws: dict[tuple[UUID, datetime], list[UUID]] = field(default_factory=lambda: defaultdict(list))
+    weights: dict[int, float] = field(default_factory=dict)
+    """By the id here, what each of its episodes stands for."""
+
+
 def restore(
-    project: Project, user: User, files: Sequence[FileSurvey], progress: Progress, experiment: str
-) -> tuple[Run, int]:
-    """With the number of episodes that were new."""
-    file, header = files[0], _header(files[0])
+    project: Project, user: User, file: FileSurvey, progress: Progress, experiment: str
+) -> tuple[Run, int, Counter[str]]:
+    """Returns the run, the number of episodes that were new, and what else was added or changed."""
+    header, rest = _header(file), _Rest()
     with progress.writing():
-        run, rename = _run_for(project, user, file, header, experiment or header.experiment)
-        if not Provenance.objects.filter(run=run, format=run_file.NAME).exists():
-            return run, 0  # it was exported from here
-        labels = labels_for(project, header.labels)
-    steps: list[Step] = []
-    evals: list[Eval] = []
+        run, rename = copies.find_or_create(project, user, file, header, experiment or header.experiment)
+        is_original = not copies.is_copy(run)
+        older = is_original or copies.is_older(run, header, _lines(file))
+        merge = Merge(run, user, file, header, rename, is_original, older)
+        merge.match_labels()
+    with progress.writing():
+        queues.merge_queues(merge)
+        if not merge.older:
+            _update_run(merge)
     before = run.episodes.count()
-    for batch in batches(_episode_lines(run, file, steps, evals), lambda line: line.episode):
+    # What an older file has and a thinned copy lacks was deleted in between.
+    stores = not is_original and not (older and run.thinned)
+    for batch in batches(_episode_lines(run, file, rest), lambda line: line.episode):
+        if stores:
+            with progress.writing():
+                rest.weights |= _store(merge, batch)
         with progress.writing():
-            rows = _store(run, batch, rename)
-            restore_annotations(zip(rows, (line.annotations for line in batch), strict=True), labels, rename)
+            _merge_labels(merge, batch)
         progress.stored(len(batch))
     with progress.writing():
-        finish_import(run, steps, evals, header.step)
-    return run, run.episodes.count() - before
+        queues.fill_draws(merge, rest.draws)
+        if not merge.older:
+            _update_figures(merge, rest)
+    return run, run.episodes.count() - before if stores else 0, +merge.changes
 
 
 def _header(file: FileSurvey) -> run_file.RunLine:
@@ -73,78 +104,166 @@ def _header(file: FileSurvey) -> run_file.RunLine:
     return header
 
 
-def _run_for(
-    project: Project, user: User, file: FileSurvey, header: run_file.RunLine, experiment: str
-) -> tuple[Run, Rename]:
-    """Ids are unique across a server. If another project has the run, this one gets derived ids."""
-    Project.objects.select_for_update(no_key=True).get(id=project.id)
-    derive: Rename = partial(_derived, project.id)
-    taken = Run.objects.filter(id=header.id).exclude(project=project).exists()
-    rename = derive if taken or project.runs.filter(id=derive(header.id)).exists() else lambda same: same
-    if run := project.runs.filter(id=rename(header.id)).first():
-        return run, rename
-    parents = [header.parent, derive(header.parent)] if header.parent else []
-    run = project.runs.create(
-        id=rename(header.id),
-        experiment=project.experiments.get_or_create(name=experiment)[0],
-        status=header.status if header.status in ENDED else Status.CANCELLED,
-        parent=project.runs.filter(id__in=parents).first(),
-        author=user,
-        **header.model_dump(include={"name", "kind", "tags", "config", "system", "fork_step"}),
-    )
-    Run.objects.filter(id=run.id).update(created_at=header.created_at)
-    source = clean_text(file.reader.source.name.rpartition("/")[2])
-    Provenance.objects.create(
-        run=run, format=run_file.NAME, source=source, about=header.about, bad_records=file.bad_records
-    )
-    return run, rename
-
-
-def _derived(project_id: UUID, original: UUID) -> UUID:
-    return uuid5(project_id, str(original))
-
-
-def _episode_lines(
-    run: Run, file: FileSurvey, steps: list[Step], evals: list[Eval]
-) -> Iterator[run_file.EpisodeLine]:
-    """Collects the other lines on the way. The survey has listed the bad ones."""
+def _lines(file: FileSurvey) -> Iterator[run_file.Line]:
+    """The survey has listed the bad ones."""
     for item in items_of(file.reader.source):
         line = None
         with suppress(ValidationError):
             line = run_file.parse_line(item.value) if isinstance(item, Item) else None
+        if line:
+            yield line
+
+
+def _episode_lines(run: Run, file: FileSurvey, rest: _Rest) -> Iterator[run_file.EpisodeLine]:
+    for line in _lines(file):
         if isinstance(line, run_file.EpisodeLine):
             yield line
+        elif isinstance(line, run_file.DrawLine):
+            rest.draws[line.queue, line.drawn_at] += line.episodes
         elif isinstance(line, run_file.StepLine):
-            steps.append(
-                Step(run=run, number=line.step, **clean_json(line.model_dump(exclude={"type", "step"})))
-            )
+            fields = clean_json(line.model_dump(exclude={"type", "step"}))
+            rest.steps.append(Step(run=run, number=line.step, **fields))
         elif isinstance(line, run_file.EvalLine):
-            evals.append(Eval(run=run, **clean_json(line.model_dump(exclude={"type"}))))
+            rest.evals.append(Eval(run=run, **clean_json(line.model_dump(exclude={"type"}))))
+        elif isinstance(line, run_file.SupersededLine):
+            rest.superseded.append(SupersededStep(run=run, **clean_json(line.model_dump(exclude={"type"}))))
 
 
-def _store(run: Run, lines: Sequence[run_file.EpisodeLine], rename: Rename) -> list[Episode]:
-    for line in lines:
-        episode = line.episode
-        episode.id, episode.parent = rename(episode.id), episode.parent and rename(episode.parent)
-        if line.group:
-            line.group.id, line.group.episodes = rename(line.group.id), [episode]
+def _update_run(merge: Merge) -> None:
+    """A name or tags that were given here stay, until the original's change."""
+    run, header, last = merge.run, merge.header, copies.last_imported(merge.run)
+    described = header.model_dump(include={"name", "tags"})
+    fields = {key: value for key, value in described.items() if last.get(key, value) != value}
+    fields |= header.model_dump(include={"config", "system"}) | {"status": copies.status_of(header)}
+    for key, value in fields.items():
+        if getattr(run, key) != value:
+            merge.changes[f"the {key}"] = 1
+    Run.objects.filter(id=run.id).update(**fields)
+    Provenance.objects.filter(run=run).update(
+        run_line=last | described | {"revision": header.revision},
+        about=header.about,
+        configs=header.configs,
+        bad_records=merge.file.bad_records,
+    )
+
+
+def _update_figures(merge: Merge, rest: _Rest) -> None:
+    run, header = merge.run, merge.header
+    if set_aside_replaced(run, rest.steps, rest.evals, header.step, whole=not merge.file.bad_records):
+        merge.changes["the steps"] = 1
+    if header.version > 1:
+        run.superseded_steps.all().delete()
+        SupersededStep.objects.bulk_create(rest.superseded, batch_size=1000)
+    _weigh(run, header.thinned, rest.weights)
+    finish_import(run, rest.steps, rest.evals, header.step)
+
+
+def _weigh(run: Run, thinned: int, weights: dict[int, float]) -> None:
+    """Carry over what thinning did, less the episodes that the copy still has from an earlier file."""
+    if not (thinned or run.thinned):
+        return
+    rows = list(run.episodes.only("step", "superseded", "stands_for"))
+    kept = [row for row in rows if row.id not in weights]
+    missing = max(thinned - len(kept), 0)
+    still_here = Counter(row.step for row in kept if not row.superseded)
+    deleted: dict[int | None, float] = defaultdict(float)
+    for row in rows:
+        deleted[row.step] += weights.get(row.id, 1) - 1
+    changed = []
+    for row in rows:
+        weight = weights.get(row.id, 1) if missing else 1
+        if weight > 1 and still_here[row.step]:
+            weight = 1 + (weight - 1) * max(1 - still_here[row.step] / deleted[row.step], 0)
+        if weight != row.stands_for:
+            row.stands_for = weight
+            changed.append(row)
+    Episode.objects.bulk_update(changed, ["stands_for"], batch_size=1000)
+    Run.objects.filter(id=run.id).update(thinned=missing)
+
+
+def _merge_labels(merge: Merge, lines: Sequence[run_file.EpisodeLine]) -> None:
+    here = queues.locked_queues(merge)
+    ids = [merge.rename(line.episode.id) for line in lines]
+    rows = merge.run.episodes.filter(uuid__in=ids).only("id", "uuid", "project", "run")
+    episodes = {row.uuid: row for row in rows}
+    for uuid, line in zip(ids, lines, strict=True):
+        if (episode := episodes.get(uuid)) is None:
+            if line.annotations or any(one.reviews for one in line.items) or not merge.run.thinned:
+                merge.leave_out(f"episode {line.episode.id}", "the run here does not have it")
+        elif line.annotations or line.items:
+            _merge_episode(merge, episode, line, here)
+
+
+def _merge_episode(merge: Merge, episode: Episode, line: run_file.EpisodeLine, here: queues.Queues) -> None:
+    # The run's lock keeps people's own edits apart from these.
+    Run.objects.select_for_update(no_key=True).values("id").get(id=episode.run_id)
+    items = {here[one.queue].id: one for one in line.items if one.queue in here}
+    changed = False
+    for one in items.values():
+        changed |= _try(
+            merge, f"item {one.id}", partial(queues.merge_item, merge, episode, here[one.queue], one)
+        )
+    for note in in_order(line.annotations):
+        if _try(merge, f"annotation {note.id}", partial(merge_annotation, merge, episode, note)):
+            merge.changes["annotation" if note.author else "verdict"] += 1
+            changed = True
+    for item in episode.items.select_related("queue", "episode"):
+        if given := items.get(item.queue_id):
+            changed |= _try(merge, f"item {given.id}", partial(queues.merge_verdict, merge, item, given))
+        if changed:
+            (mirror if item.adjudicated_at else conclude)(item)
+    if changed:
+        announce(episode.run_id, "annotation", episode.id)
+
+
+def _try(merge: Merge, place: str, store: Callable[[], bool]) -> bool:
+    """Store one thing, or list why it was left out. Returns whether anything changed."""
+    try:
+        with transaction.atomic():
+            return store()
+    except Refusal as refusal:
+        merge.leave_out(place, str(refusal))
+    except IntegrityError:
+        merge.leave_out(place, "its id or number belongs to something else here")
+    return False
+
+
+def _store(merge: Merge, lines: Sequence[run_file.EpisodeLine]) -> dict[int, float]:
+    """Store episodes, or what is newer in them. Returns what each stands for, by its id here."""
+    run, lines = merge.run, [_renamed(line, merge) for line in lines]
     ids = [line.episode.id for line in lines]
     known = set(run.episodes.filter(uuid__in=ids).values_list("uuid", flat=True))
+    if merge.older:
+        lines = [line for line in lines if line.episode.id not in known]
+    if not lines:
+        return {}
+    # An advantage is worked out again when its group grows, and ingest only adds.
+    credited = [one.episode.id for one in lines if one.episode.advantages and one.episode.id in known]
+    Advantage.objects.filter(episode__uuid__in=credited).delete()
     ingest(run, [one.group for one in lines if one.group], [one.episode for one in lines if not one.group])
     rows = run.episodes.only("id", "uuid", "project", "run", "task").in_bulk(ids, field_name="uuid")
-    new = [(rows[line.episode.id], line) for line in lines if line.episode.id not in known]
-    _supersede(run, [line.episode.id for line in lines if line.superseded])
-    _keep_task_ids(
-        run, {row.task_id: rename(one.task_uuid) for row, one in new if row.task_id and one.task_uuid}
+    stored = [(rows[line.episode.id], line) for line in lines]
+    for superseded in (True, False):
+        which = [row.id for row, line in stored if line.superseded == superseded]
+        set_superseded(run, run.episodes.filter(id__in=which), superseded)
+    for group in {one.group.id: one.group for one in lines if one.group and one.episode.id in known}.values():
+        run.groups.filter(uuid=group.id).update(
+            trained=group.trained, skip_reason=clean_text(group.skip_reason)
+        )
+    new = [(row, line) for row, line in stored if row.uuid not in known]
+    _keep_task_ids(run, {row.task_id: one.task_uuid for row, one in new if row.task_id and one.task_uuid})
+    _store_findings(stored)
+    return {row.id: line.stands_for for row, line in stored}
+
+
+def _renamed(line: run_file.EpisodeLine, merge: Merge) -> run_file.EpisodeLine:
+    """A copy whose episode, group and task have their ids here."""
+    rename, parent, task = merge.rename, line.episode.parent, line.task_uuid
+    episode = line.episode.model_copy(
+        update={"id": rename(line.episode.id), "parent": parent and rename(parent)}
     )
-    _store_findings(new)
-    return [rows[one] for one in ids]
-
-
-def _supersede(run: Run, ids: Sequence[UUID]) -> None:
-    if ids and (count := run.episodes.filter(uuid__in=ids, superseded=False).update(superseded=True)):
-        run.groups.filter(episodes__uuid__in=ids).update(superseded=True)
-        Run.objects.filter(id=run.id).update(episode_count=F("episode_count") - count)
+    group = line.group and line.group.model_copy(update={"id": rename(line.group.id), "episodes": [episode]})
+    return line.model_copy(update={"episode": episode, "group": group, "task_uuid": task and rename(task)})
 
 
 def _keep_task_ids(run: Run, wanted: dict[int, UUID]) -> None:
@@ -156,12 +275,14 @@ def _keep_task_ids(run: Run, wanted: dict[int, UUID]) -> None:
     Task.objects.bulk_update([Task(id=one, uuid=uuid) for uuid, one in free.items()], ["uuid"])
 
 
-def _store_findings(new: Sequence[tuple[Episode, run_file.EpisodeLine]]) -> None:
-    """Not those that a detector here is about to make again."""
+def _store_findings(stored: Sequence[tuple[Episode, run_file.EpisodeLine]]) -> None:
+    """Not those that a detector here is about to make again, nor those of a judge that are here already."""
     detectors = registry.names("detector")
+    judged = [row.id for row, line in stored if line.findings]
+    here = set(Finding.objects.filter(episode__in=judged).values_list("episode", "detector"))
     Finding.objects.bulk_create(
         Finding(episode=row, **clean_json(finding.model_dump()))
-        for row, line in new
+        for row, line in stored
         for finding in line.findings
-        if finding.detector not in detectors
+        if finding.detector not in detectors and (row.id, finding.detector) not in here
     )

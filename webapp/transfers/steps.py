@@ -1,13 +1,14 @@
 """Records the steps of a run that Turnlens does not train. Charts and alarms take a step to mean that its
 episodes are there, so this comes after them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from django.db.models import Q
 
 from webapp.live.actions import announce
 from webapp.runs.curves import SPAN_SIZES, close_spans
 from webapp.runs.models import Eval, Run, Step
+from webapp.runs.recording import set_aside_figures
 from webapp.transfers.models import Provenance
 
 
@@ -22,6 +23,30 @@ def put_steps(run: Run, steps: Sequence[Step], evals: Sequence[Eval], last: int)
     _redo_spans(run, [before, *(step.number for step in steps)])
     Run.objects.filter(id=run.id).update(step=run.step)
     announce(run.id, "step", run.step)
+
+
+def set_aside_replaced(
+    run: Run, steps: Sequence[Step], evals: Sequence[Eval], last: int, *, whole: bool
+) -> bool:
+    """Supersede the figures from the first step at which these differ. Returns whether any differ or are new.
+
+    Unless they are `whole`, one that they lack is kept, up to their last step.
+    """
+    given, stored = _figures(steps, evals), _figures(run.steps.all(), run.evals.all())
+    lacking = {key for key in stored.keys() - given.keys() if whole or key[0] > last}
+    replaced = lacking | {key for key in stored.keys() & given.keys() if stored[key] != given[key]}
+    if replaced:
+        set_aside_figures(run, min(replaced)[0])
+    run.spans.filter(last__gt=last).delete()
+    Run.objects.filter(id=run.id, step__gt=last).update(step=last)
+    return bool(replaced or given.keys() - stored.keys())
+
+
+def _figures(steps: Iterable[Step], evals: Iterable[Eval]) -> dict[tuple[int, str], object]:
+    figures: dict[tuple[int, str], object] = {
+        (one.number, "train"): (one.attempt, one.metrics) for one in steps
+    }
+    return figures | {(one.step, "eval"): one.metrics for one in evals}
 
 
 def finish_import(run: Run, steps: Sequence[Step], evals: Sequence[Eval], last: int) -> None:

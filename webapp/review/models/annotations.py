@@ -4,6 +4,7 @@ from django.db import models
 from django.db.models import F
 
 from webapp.accounts.models import Project, User
+from webapp.masking import MaskedText
 from webapp.runs.models import Run
 from webapp.transcripts.models import Episode
 
@@ -87,11 +88,11 @@ class Annotation(models.Model):
     call = models.IntegerField(null=True, help_text="A tool call's position in the turn.")
     field = models.CharField(max_length=50, blank=True)
     start = models.IntegerField(null=True, help_text="Of a span, in code points of the field.")
-    quote = models.TextField(blank=True)
+    quote = MaskedText(blank=True)
 
     label = models.ForeignKey(Label, models.RESTRICT, null=True, related_name="annotations")
     severity = models.CharField(max_length=8, choices=Severity, blank=True)
-    comment = models.TextField(blank=True)
+    comment = MaskedText(blank=True)
     revision = models.IntegerField(default=1)
     author = models.ForeignKey(
         User,
@@ -135,7 +136,7 @@ class Revision(models.Model):
     number = models.IntegerField()
     label = models.ForeignKey(Label, models.RESTRICT, null=True, related_name="+")
     severity = models.CharField(max_length=8, choices=Severity, blank=True)
-    comment = models.TextField(blank=True)
+    comment = MaskedText(blank=True)
     retracted = models.BooleanField(default=False)
     editor = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
     imported_author = models.CharField(max_length=40, blank=True, help_text="A name from another server.")

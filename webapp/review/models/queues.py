@@ -7,6 +7,7 @@ from django.db.models.functions import Now
 from django.urls import reverse
 
 from webapp.accounts.models import Project, User
+from webapp.masking import MaskedText
 from webapp.review.models.annotations import Label
 from webapp.runs.models import Run
 from webapp.transcripts.models import Episode
@@ -93,7 +94,7 @@ class Item(models.Model):
 
     status = models.CharField(max_length=16, choices=Status, default=Status.OPEN)
     labels = ArrayField(models.BigIntegerField(), default=list, help_text="The settled verdict, sorted.")
-    note = models.TextField(blank=True)
+    note = MaskedText(blank=True)
     adjudicator = models.ForeignKey(User, models.PROTECT, null=True, related_name="+")
     imported_adjudicator = models.CharField(max_length=40, blank=True)
     adjudicated_at = models.DateTimeField(null=True)
@@ -146,7 +147,7 @@ class Review(models.Model):
     state = models.CharField(max_length=8, choices=State, default=State.HELD)
     held_until = models.DateTimeField(null=True)
     labels = ArrayField(models.BigIntegerField(), default=list, help_text="Sorted.")
-    note = models.TextField(blank=True)
+    note = MaskedText(blank=True)
     done_at = models.DateTimeField(null=True)
     revision = models.IntegerField(default=0, help_text="Rises with each answer, skip and undo.")
     revealed = models.BooleanField(default=False, help_text="Its reviewer has since seen what was hidden.")
