@@ -98,6 +98,8 @@ def edit(run: Run, user: User, name: str, experiment: str, tags: Iterable[str]) 
     run.save(update_fields=["name", "tags", "experiment"])
     if _description(run) != before:
         note(run, user, "changed", f"was {before}; is {_description(run)}")
+        # Exports are ordered by the run's last event, so an older one cannot undo this in a copy.
+        announce(run.id, "status")
 
 
 def _description(run: Run) -> str:
