@@ -10,6 +10,9 @@ from rollouts.episode import Episode, Split, Task
 
 Json = dict[str, Any]
 
+WHOLE_FILE = "the whole file"
+"""The place of a record that is made of all its file's lines."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -54,6 +57,8 @@ class Entry:
     step: int | None = None
     split: Split = "eval"
     policy_version: int | None = None
+    place: str = ""
+    """Of its record in the file. Reading fills it in."""
 
 
 class Format(ABC):
@@ -66,7 +71,11 @@ class Format(ABC):
 
     @abstractmethod
     def entries(self, record: Json, source: Source) -> Iterable[Entry]:
-        """Raise `Refusal` to have this record listed as bad. The others are still read."""
+        """Raise `Refusal` to have this record listed as bad. The others are still read.
+
+        Leave the record's other fields in the episode's metadata, where `common` looks for a reward, a step
+        and a split. Give anything else that is not understood to `unread.keep`.
+        """
 
     def records(self, items: Iterator[Item | Problem]) -> Iterator[Item | Problem]:
         """Split or join a file's items, where one holds many episodes or an episode takes many."""

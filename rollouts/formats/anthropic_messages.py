@@ -1,4 +1,4 @@
-"""Anthropic's Messages API. It differs from OpenAI's chat only in content blocks, which `chat` reads."""
+"""Anthropic's Messages API. It differs from OpenAI's chat only in content blocks, which `content` reads."""
 
 from rollouts.formats import Json
 from rollouts.formats.openai_chat import OpenAiChat, with_request

@@ -7,9 +7,12 @@ from typing import Any
 
 from rollouts.errors import Refusal
 from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields, paths
-from rollouts.formats.chat import episode_of, messages_of
+from rollouts.formats.chat import episode_of
 from rollouts.formats.fields import first_of, object_at
+from rollouts.formats.messages import messages_of
 from rollouts.formats.openai_responses import as_messages
+from rollouts.formats.rewards import pay
+from rollouts.formats.unread import keep_bookkeeping
 
 _HELD = (
     "messages_and_choices",
@@ -20,6 +23,8 @@ _HELD = (
     "reward",
     "metrics",
 )
+_COLUMNS = ("trajectory_json", "group_json", "group_index", "trajectory_index", "format_version", "metadata")
+_COLUMNS += ("group_metadata", "group_metrics", "group_logs")
 
 
 class ArtTrajectories(Format):
@@ -45,20 +50,21 @@ class ArtTrajectories(Format):
         reward = trajectory.get("reward", record.get("reward"))
         episode = episode_of(
             messages,
-            tools=fields.tools_of(tools),
-            scores=[*fields.score_of("reward", reward), *metrics],
+            offered=tools,
+            scores=list(metrics),
             metadata=_metadata(trajectory, record),
         )
+        pay(episode, reward)
+        if trajectory is not record:
+            keep_bookkeeping(episode, {"row": fields.without(record, *_HELD, *_COLUMNS)})
         path = paths.path_of(source)
         entry = Entry(episode, task=fields.task_of(episode), group=fields.as_text(record.get("group_index")))
         entry.step = fields.step_of(path.name.partition(".")[0])
-        entry.split = "eval" if path.parent.name == "test" else paths.split_named(path.parent.name)
+        entry.split = paths.split_named(path.parent.name)
         entry.policy_version = fields.step_of(trajectory.get("initial_policy_version"))
         entry.whole_group = "group_index" in record
         yield entry
-        yield from (
-            Entry(episode_of(said, tools=fields.tools_of(its), parent=episode.id)) for said, its in others
-        )
+        yield from (Entry(episode_of(said, offered=its, parent=episode.id)) for said, its in others)
 
     def run_of(self, source: Source) -> str:
         folder = paths.path_of(source).parent
@@ -91,7 +97,7 @@ def _unwrapped(items: list[Json]) -> list[Json]:
     """A sampled turn is a Choice. Where there is none, nothing tells sampled from scripted."""
     marked = any("message" in item or item.get("trainable") for item in items)
     return [
-        item["message"] | {"finish_reason": item.get("finish_reason")}
+        fields.without(item, "message", "index") | item["message"]
         if "message" in item
         else fields.without(item, "trainable") | {"sampled": bool(item.get("trainable")) or not marked}
         for item in items

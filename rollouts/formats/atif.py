@@ -1,15 +1,26 @@
 """The Agent Trajectory Interchange Format. Its reward is in the files of the Harbor trial around it."""
 
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from uuid import UUID
 
-from rollouts.episode import Score, StopReason
+from rollouts.episode import Episode, StopReason
 from rollouts.formats import Entry, Format, Json, Source, fields, paths
 from rollouts.formats.chat import episode_of
-from rollouts.formats.fields import object_at
+from rollouts.formats.content import text_of
+from rollouts.formats.fields import Fields, object_at
+from rollouts.formats.messages import Placed, role_of
+from rollouts.formats.rewards import pay
+from rollouts.formats.unread import Unread, keep
 
 _TOKEN_ARRAYS = ("prompt_token_ids", "completion_token_ids", "logprobs")
+_EXIT_CODE = re.compile(r"\[(The command completed|Command finished) with exit code (?!0\b)-?\d+\.?\]\s*\Z")
+"""OpenHands'."""
+_REJECTED = "Previous response had parsing errors"
+_KEYSTROKES = re.compile(r"<keystrokes[^<>]{0,99}>(.*?)(?:</keystrokes>|\Z)", re.DOTALL)
 
 
 class Atif(Format):
@@ -20,7 +31,7 @@ class Atif(Format):
         entry, *subagents = _family(record, None)
         if trial := _trial_of(paths.path_of(source)):
             result = paths.sidecar_json(trial / "result.json")
-            entry.episode.scores = _scores(result, trial)
+            _read_rewards(entry.episode, result, trial)
             entry.episode.metadata |= {"trial": result} if result else {}
             if result.get("exception_info"):
                 entry.episode.stop_reason = StopReason.ERROR
@@ -33,51 +44,90 @@ class Atif(Format):
         return ""
 
     def sidecar(self, path: Path) -> str:
-        trial = {"result.json": path.parent, "reward.txt": path.parent.parent}.get(path.name)
+        trial = {
+            "result.json": path.parent,
+            "reward.txt": path.parent.parent,
+            "reward.json": path.parent.parent,
+        }.get(path.name)
         beside = trial and (trial / "agent" / "trajectory.json").exists()
         return "is only a result, and is read with its trial's agent/trajectory.json" if beside else ""
 
 
 def _family(record: Json, parent: UUID | None) -> Iterator[Entry]:
     agent = object_at(record, "agent")
+    steps = fields.list_at(record, "steps")
     others = fields.without(record, "steps", "subagent_trajectories")
     episode = episode_of(
-        (message for step in fields.list_at(record, "steps") for message in _messages(step)),
+        (Placed(f"step {n}", one) for n, step in enumerate(steps, 1) for one in _messages(step)),
+        failed=lambda result: _EXIT_CODE.search(result[-200:]),
+        text_calls=False,
         parent=parent,
-        tools=fields.tools_of(agent.get("tool_definitions")),
+        offered=agent.get("tool_definitions"),
         metadata=others | {"agent": fields.without(agent, "tool_definitions")},
     )
+    if later := record.get("continued_trajectory_ref"):
+        keep(episode, Unread("", "a continuation in another file, which is an episode of its own", later))
     yield Entry(episode, fields.id_of(record, "trajectory_id", "session_id"))
     for subagent in record.get("subagent_trajectories") or ():
         yield from _family(subagent, episode.id)
 
 
 def _messages(step: Json) -> Iterator[Json]:
-    acts = step["source"] == "agent"
-    yield fields.without(step, "source", "message", "observation", "step_id") | {
-        "role": "assistant" if acts else step["source"],
+    role, observation = role_of({"role": step["source"]}), object_at(step, "observation")
+    results = fields.listed_of(observation.get("results"))
+    said = fields.without(step, "source", "message", "observation", "step_id") | {
+        "role": role,
         "content": step.get("message"),
         "sampled": not step.get("is_copied_context") and step.get("llm_call_count") != 0,
         "metrics": fields.without(object_at(step, "metrics"), *_TOKEN_ARRAYS),
     }
-    for result in object_at(step, "observation").get("results") or ():
+    if rest := fields.without(observation, "results") or (not observation and step.get("observation")):
+        said["observation"] = rest
+    rejected = any(text_of(result.get("content")).startswith(_REJECTED) for result in results)
+    if role == "assistant" and not step.get("tool_calls") and not rejected:
+        said["tool_calls"] = _typed_commands(text_of(step.get("message")))
+    yield said
+    for result in results:
+        rest = fields.without(result, "source_call_id", "content")
         # A result may be nothing but a reference to a subagent's file.
-        content = result.get("content", fields.without(result, "source_call_id") or "")
-        role, call = "tool" if acts else step["source"], result.get("source_call_id")
-        yield {"role": role, "tool_call_id": call, "content": content}
+        heard = (
+            {"content": result["content"], "extra": rest}
+            if "content" in result
+            else {"content": fields.as_text(rest or "")}
+        )
+        if role != "assistant" or rejected:
+            yield heard | {"role": "user" if rejected else role}
+        else:
+            marks = Fields(object_at(result, "extra") | rest).peek(
+                "is_error", "tool_result_is_error", "error"
+            )
+            yield heard | {"role": "tool", "tool_call_id": result.get("source_call_id"), "is_error": marks}
+
+
+def _typed_commands(text: str) -> list[Json]:
+    """The commands in a raw reply of Terminus, as the calls that Harbor otherwise makes of them."""
+    text = text.rpartition("</think>")[2]
+    commands = [{"keystrokes": typed} for typed in _KEYSTROKES.findall(text)]
+    if not commands and '"keystrokes"' in text:
+        with suppress(ValueError, LookupError, TypeError):
+            reply = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
+            commands = list(reply["commands"])
+    return [{"name": "bash_command", "arguments": command} for command in commands]
 
 
 def _trial_of(path: Path) -> Path | None:
     return path.parent.parent if path.parts[-2:] == ("agent", "trajectory.json") else None
 
 
-def _scores(result: Json, trial: Path) -> list[Score]:
-    """Of several, the one called `reward` is the reward."""
+def _read_rewards(episode: Episode, result: Json, trial: Path) -> None:
+    """Of several, the one called `reward` is the reward. Harbor does not add them up."""
     rewards = object_at(result, "verifier_result", "rewards") or paths.sidecar_json(
         trial / "verifier/reward.json"
     )
-    if not rewards:
-        return fields.score_of("reward", paths.sidecar_text(trial / "verifier/reward.txt").strip() or None)
-    if len(rewards) == 1:
-        return fields.score_of(*next(iter(rewards.items())))
-    return [*fields.score_of("reward", rewards.get("reward")), *fields.metrics_of(rewards)]
+    if len(rewards) > 1 and "reward" not in rewards:
+        episode.scores += fields.metrics_of(rewards)
+        keep(episode, Unread("", "several rewards with no total, which become metrics", rewards))
+    else:
+        pay(episode, rewards or paths.sidecar_text(trial / "verifier/reward.txt").strip() or None)
+    if not result and (trial / "result.json").exists():
+        keep(episode, Unread("", "the trial's result.json, which cannot be read as JSON in UTF-8"))

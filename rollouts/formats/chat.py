@@ -1,136 +1,161 @@
-"""Builds an episode from chat messages, in the shapes of OpenAI, Anthropic and those who follow them."""
+"""Builds an episode from chat messages: it finds the turns, and gives each result to its call."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-from rollouts.episode import Episode, Message, StopReason, ToolCall, Turn
-from rollouts.errors import Refusal
+from rollouts.episode import Episode, Message, Score, StopReason, Turn
 from rollouts.formats import Json
-from rollouts.formats.content import Content, call_of, content_of, text_of
-from rollouts.formats.fields import as_text, decoded, first_of, importable, object_at, without
+from rollouts.formats.content import Call, Result
+from rollouts.formats.fields import as_text, importable, listed_of, tool_options, tools_of
+from rollouts.formats.messages import Said, numbered, read_message
+from rollouts.formats.rewards import turn_rewards
+from rollouts.formats.text_calls import read_text_calls
+from rollouts.formats.unread import TURN_FIELDS, Unread, keep, keep_bookkeeping
 
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_TOKEN_ARRAYS = ("logprobs", "token_ids", "prompt_token_ids", "generation_token_ids", "generation_log_probs")
-_READ = ("role", "content", "tool_calls", "function_call", "sampled", *_REASONING, *_TOKEN_ARRAYS)
-_CALL_IDS = ("tool_call_id", "call_id", "id")
+
+Failed = Callable[[str], object]
+"""Whether a result's text is how that tool's harness reports a failure."""
 
 
-class Transcript:
+def episode_of(
+    messages: Iterable[Any],
+    opening: Iterable[Any] = (),
+    *,
+    offered: Any = None,
+    failed: Failed | None = None,
+    text_calls: bool = True,
+    **fields: Any,
+) -> Episode:
+    """An assistant's messages in `opening` are part of the prompt, and are not turns.
+
+    `offered` is the file's tool definitions. Without `text_calls`, calls in markup stay text.
+    A file holds only episodes that are over, so one that names no other end has completed.
+    """
+    opening = list(opening)
+    placed = numbered("message", chain(opening, messages))
+    conversation = [said for n, one in enumerate(placed) for said in read_message(one, n < len(opening))]
+    read_text_calls(conversation, as_calls=text_calls)
+    transcript = _Transcript(failed)
+    for said in conversation:
+        transcript.add(said)
+    fields.setdefault("tools", tools_of(offered))
+    fields["stop_reason"] = fields.get("stop_reason") or StopReason.COMPLETED
+    others = {TURN_FIELDS: transcript.turn_fields} if transcript.turn_fields else {}
+    fields["metadata"] = importable(fields.get("metadata", {}) | others)
+    episode = Episode(messages=transcript.opening, turns=transcript.turns, **fields)
+    episode.scores += transcript.scores
+    keep(episode, *(one for said in conversation for one in said.content.unread))
+    kept = {f"tool {number}": tool_options(one) for number, one in enumerate(listed_of(offered), 1)}
+    for said in conversation:
+        for place, found in said.content.bookkeeping.items():
+            kept[place] = kept.get(place, {}) | found
+    keep_bookkeeping(episode, kept)
+    return episode
+
+
+class _Transcript:
     """Takes messages in order. Every assistant message after the opening begins a turn."""
 
-    def __init__(self) -> None:
-        self._opening: list[Message] = []
-        self._turns: list[Turn] = []
-        self._unanswered: list[tuple[Any, ToolCall]] = []
-        self._awaited = 0
-        """How many of the unanswered, at their end, are the latest message's."""
-        self._turn_fields: Json = {}
+    def __init__(self, failed: Failed | None) -> None:
+        self.opening: list[Message] = []
+        self.turns: list[Turn] = []
+        self.turn_fields: Json = {}
+        self.scores: list[Score] = []
+        self._failed = failed
+        self._awaited: list[Call] = []
+        """The unanswered calls of the latest message that made any."""
+        self._overdue: list[Call] = []
 
-    def add(self, message: Any, *, opening: bool = False) -> None:
-        message = decoded(message)
-        if not isinstance(message, dict) or not isinstance(role := message.get("role"), str):
-            raise Refusal(f"a message has no role: {as_text(message)[:60]!r}")
-        if role in ("tool", "function", "ipython"):
-            text = text_of(message.get("content")) or as_text(object_at(message, "error").get("message"))
-            self._answer(first_of(message, *_CALL_IDS), text, bool(first_of(message, "is_error", "error")))
+    def add(self, said: Said) -> None:
+        content = said.content
+        if said.role == "environment" and self._awaited and not content.results:
+            content.results, content.texts = [Result("", "", content.text)], []
+        if said.role == "assistant":
+            self._act(said)
+        for result in content.results:
+            self._answer(result, said)
+        if said.role != "assistant" and (content.text or content.calls or not content.results):
+            calls = [call.record for call in content.calls]
+            self._say(Message(role=said.role, content=content.text, tool_calls=calls))
+            if calls:
+                self._await(content.calls)
+        if content.reasoning and (said.role != "assistant" or said.opening):
+            content.bookkeeping.setdefault(content.place, {})["reasoning"] = content.reasoning
+        if said.reward is not None:
+            self._pay(said)
+        for part in content.server_parts:
+            self._say(Message(role="server_tool", content=as_text(part)))
+
+    def _act(self, said: Said) -> None:
+        content = said.content
+        self._await(content.calls)
+        calls = [call.record for call in content.calls]
+        if said.opening:
+            self.opening.append(Message(role="assistant", content=content.text, tool_calls=calls))
             return
-        content = content_of(message.get("content"))
-        if role == "assistant":
-            self._act(message, content, opening)
-        else:
-            self._hear(role, message, content)
-
-    def episode(self, **fields: Any) -> Episode:
-        """A file holds only episodes that are over, so one that names no other end has completed."""
-        fields["stop_reason"] = fields.get("stop_reason") or StopReason.COMPLETED
-        others = {"turn_fields": self._turn_fields} if self._turn_fields else {}
-        fields["metadata"] = importable(fields.get("metadata", {}) | others)
-        return Episode(messages=self._opening, turns=self._turns, **fields)
-
-    def _act(self, message: Json, content: Content, opening: bool) -> None:
-        calls = self._await(message, content)
-        self._awaited = len(calls)
-        if opening:
-            self._opening.append(Message(role="assistant", content=content.text, tool_calls=calls))
-            return
-        reasoning, text = text_of(first_of(message, *_REASONING)) or content.reasoning, content.text
+        index, reasoning, text = len(self.turns), content.reasoning, content.text
         if not reasoning and (thought := _THOUGHT.match(text)):
             reasoning, text = thought[1].strip(), text[thought.end() :]
-        index, sampled = len(self._turns), message.get("sampled") is not False
-        replies = [Message(role="server_tool", content=as_text(part)) for part in content.server_parts]
-        self._turns.append(
-            Turn(
-                index=index,
-                reasoning=reasoning,
-                text=text,
-                tool_calls=calls,
-                replies=replies,
-                sampled=sampled,
-            )
-        )
-        if others := {key: value for key, value in without(message, *_READ).items() if value not in ([], {})}:
-            self._turn_fields[str(index + 1)] = others
+        turn = Turn(index=index, reasoning=reasoning, text=text, tool_calls=calls, sampled=said.sampled)
+        self.turns.append(turn)
+        if said.fields:
+            self.turn_fields[str(index + 1)] = said.fields
 
-    def _hear(self, role: str, message: Json, content: Content) -> None:
-        for result in content.results:
-            self._answer(
-                result.get("tool_use_id"), text_of(result.get("content")), bool(result.get("is_error"))
-            )
-        if content.text or not content.results:
-            self._say(Message(role=role, content=content.text, tool_calls=self._await(message, content)))
+    def _pay(self, said: Said) -> None:
+        """A reward on a reply is for the turn that it answers."""
+        content, turn = said.content, len(self.turns) - 1
+        if turn < 0 or (self.scores and self.scores[-1].turn == turn):
+            content.unread.append(Unread(content.place, "a reward with no turn of its own", said.reward))
+            return
+        scores, unread = turn_rewards(said.reward, turn, content.place)
+        self.scores += scores
+        content.unread += unread
+        if said.role != "assistant":
+            content.bookkeeping.setdefault(content.place, {})["reward"] = said.reward
 
     def _say(self, message: Message) -> None:
-        (self._turns[-1].replies if self._turns else self._opening).append(message)
+        (self.turns[-1].replies if self.turns else self.opening).append(message)
 
-    def _await(self, message: Json, content: Content) -> list[ToolCall]:
-        """Some tools write each call twice, as a part of the content too."""
-        listed = decoded(message.get("tool_calls")) or content.calls
-        legacy = object_at(message, "function_call")
-        listed = [listed] if isinstance(listed, dict | str) else listed
-        calls = [call_of(one) for one in listed or ([legacy] if legacy else [])]
-        self._unanswered += calls
-        self._awaited = len(calls) or self._awaited
-        return [call for _, call in calls]
+    def _await(self, calls: list[Call]) -> None:
+        self._overdue += self._awaited
+        self._awaited = [call for call in calls if call.record.result is None]
 
-    def _answer(self, call_id: Any, text: str, failed: bool) -> None:
-        if (position := self._answered_by(call_id)) is None:
-            self._say(Message(role="tool", content=text))
-        else:
-            self._awaited -= position >= len(self._unanswered) - self._awaited
-            _, call = self._unanswered.pop(position)
-            call.result, call.error = text, failed
+    def _answer(self, result: Result, said: Said) -> None:
+        place, unread = said.content.place, said.content.unread
+        if (call := self._take_call(result)) is None:
+            self._say(Message(role="tool", content=result.text))
+            about = {"call_id": result.call_id, "name": result.name, "is_error": result.failed}
+            unread.append(Unread(place, "a result that answers no call, which is shown as a reply", about))
+            return
+        if call.id and result.call_id and call.id != result.call_id:
+            what = "a result whose id no call has, which is paired by name or order"
+            unread.append(Unread(place, what, result.call_id))
+        call.record.result = result.text
+        judged = result.failed is None and self._failed is not None and self._failed(result.text)
+        call.record.error = bool(result.failed or judged)
 
-    def _answered_by(self, call_id: Any) -> int | None:
-        """Ids repeat or are missing, so the latest message's calls come first, and order decides."""
-        latest = len(self._unanswered) - self._awaited
-        recent = range(latest, len(self._unanswered))
-        same = (n for n in chain(recent, range(latest)) if self._unanswered[n][0] == call_id)
-        first = next(iter(recent), None)
-        return next(same, first) if call_id else first
+    def _take_call(self, result: Result) -> Call | None:
+        """Ids repeat or are missing, so the latest message's calls come first. Then the name, then order."""
 
+        def same_id(call: Call) -> bool:
+            return bool(result.call_id) and call.id == result.call_id
 
-def episode_of(messages: Iterable[Any], opening: Iterable[Any] = (), **fields: Any) -> Episode:
-    """An assistant's messages in `opening` are part of the prompt, and are not turns."""
-    transcript = Transcript()
-    for message in opening:
-        transcript.add(message, opening=True)
-    for message in messages:
-        transcript.add(message)
-    return transcript.episode(**fields)
+        def same_name(call: Call) -> bool:
+            return bool(result.name) and call.record.name == result.name
 
-
-def messages_of(value: Any, role: str) -> list[Any]:
-    """A prompt or a completion is either messages or plain text."""
-    if is_conversation(listed := decoded(value)) or value == []:
-        return list(listed)
-    if isinstance(value, dict) and "role" in value:
-        return [value]
-    return [] if value is None else [{"role": role, "content": value}]
-
-
-def is_conversation(value: Any) -> bool:
-    first = decoded(value[0]) if isinstance(value, list) and value else None
-    return isinstance(first, dict) and "role" in first
+        overdue = self._overdue if result.call_id or result.name else []
+        tries: list[tuple[list[Call], Callable[[Call], bool]]] = [
+            (self._awaited, lambda call: same_id(call) and same_name(call)),
+            (self._awaited, same_id),
+            (overdue, same_id),
+            (self._awaited, same_name),
+            (overdue, same_name),
+            (self._awaited, lambda call: True),
+        ]
+        for calls, fits in tries:
+            if (position := next((n for n, call in enumerate(calls) if fits(call)), None)) is not None:
+                return calls.pop(position)
+        return None

@@ -4,20 +4,36 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rollouts.episode import Episode, Message, ToolCall, Turn
 from rollouts.formats import Json
+from rollouts.formats.fields import without
+
+_MARKS = ("is_error", "sampled")
+"""Ours, and not OpenAI's."""
 
 
 def chat_of(episode: Episode) -> Json:
+    """With marks on the calls that failed and the turns that were not sampled, which an import reads."""
     opening = (one for n, said in enumerate(episode.messages) for one in _heard(said, f"call_opening_{n}"))
     # OpenAI's mark for what is not trained on: the policy did not write a worked example.
     messages = [one | {"weight": 0} if one["role"] == "assistant" else one for one in opening]
     tools = [{"type": "function", "function": tool.model_dump()} for tool in episode.tools]
-    return {"messages": [*messages, *messages_in(episode.turns)]} | ({"tools": tools} if tools else {})
+    return {"messages": [*messages, *_marked(episode.turns)]} | ({"tools": tools} if tools else {})
+
+
+def training_chat_of(episode: Episode) -> Json:
+    """Without our marks, since fine-tuning services refuse keys that they do not know."""
+    chat = chat_of(episode)
+    return chat | {"messages": [without(one, *_MARKS) for one in chat["messages"]]}
 
 
 def messages_in(turns: Iterable[Turn]) -> Iterator[Json]:
+    return (without(one, *_MARKS) for one in _marked(turns))
+
+
+def _marked(turns: Iterable[Turn]) -> Iterator[Json]:
     for turn in turns:
         thought = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
         said = {"role": "assistant", "content": turn.text, **thought}
+        said |= {} if turn.sampled else {"sampled": False}
         yield from _with_calls(said, turn.tool_calls, f"call_{turn.index}")
         for n, reply in enumerate(turn.replies):
             yield from _heard(reply, f"call_{turn.index}_reply_{n}")
@@ -37,4 +53,5 @@ def _with_calls(message: Json, calls: Sequence[ToolCall], stem: str) -> Iterator
     yield message | ({"tool_calls": made} if made else {})
     for key, call in named.items():
         if call.result is not None:
-            yield {"role": "tool", "tool_call_id": key, "content": call.result}
+            failed = {"is_error": True} if call.error else {}
+            yield {"role": "tool", "tool_call_id": key, "content": call.result, **failed}

@@ -5,13 +5,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollouts.episode import Episode
-from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields
+from rollouts.formats import WHOLE_FILE, Entry, Format, Item, Json, Problem, Source, fields
 from rollouts.formats.chat import episode_of
+from rollouts.formats.messages import Placed
+from rollouts.formats.unread import Unread, keep, keep_bookkeeping, quoted
 from rollouts.importing.json_items import check_length
 
+_PLACE = "place in the file"
 _SESSION = ("sessionId", "session_id", "agentId", "cwd", "version", "gitBranch", "slug")
 _KEPT = ("summary", "system", "result")
 """Kinds of line that have no message, and say something that the messages do not."""
+_BOOKKEEPING = (
+    *("file-history-snapshot", "progress", "queue-operation", "stream_event", "rate_limit_event"),
+    *("custom-title", "ai-title", "tag", "agent-name", "last-prompt", "permission-mode", "pr-link"),
+    *("session", "model_change", "thinking_level_change"),
+)
+_OF_THE_LOG = ("type", "message", "timestamp", "uuid", "parentUuid", "isSidechain", "userType", "requestId")
+_OF_THE_LOG += ("parent_tool_use_id", "toolUseResult", "tool_use_result", _PLACE, *_SESSION)
 
 
 class ClaudeCodeLog(Format):
@@ -24,21 +34,21 @@ class ClaudeCodeLog(Format):
             if isinstance(item, Problem) or "loglines" in item.value:
                 yield item
             else:
-                lines.append(fields.without(item.value, "toolUseResult", "snapshot", "data"))
+                repeats = ("snapshot", "data") if item.value.get("type") in _BOOKKEEPING else ()
+                lines.append(fields.without(item.value, "toolUseResult", *repeats) | {_PLACE: item.place})
                 check_length(item.place, length := length + len(repr(lines[-1])))
         if lines:
-            yield Item("the whole file", {"loglines": lines})
+            yield Item(WHOLE_FILE, {"loglines": lines})
 
     def entries(self, record: Json, source: Source) -> Iterator[Entry]:
-        lines = fields.list_at(record, "loglines")
+        listed = enumerate(fields.list_at(record, "loglines"), 1)
+        lines = [{_PLACE: f"log line {number}"} | line for number, line in listed]
         threads = _threads([line for line in lines if _has_message(line)])
         main = threads.pop(None, None) or (threads.pop(next(iter(threads))) if threads else [])
-        others = [line for line in lines if not _has_message(line)]
         episode = _episode(main)
         episode.metadata |= fields.without(record, "loglines")
-        if others:
-            episode.metadata["other_lines"] = dict(Counter(str(line.get("type")) for line in others))
-            episode.metadata["notes"] = [line for line in others if line.get("type") in _KEPT]
+        if others := [line for line in lines if not _has_message(line)]:
+            _keep_lines(episode, others)
         yield Entry(episode, fields.id_of(episode.metadata, "sessionId", "session_id"))
         yield from (Entry(_episode(lines, parent=episode.id)) for lines in threads.values())
 
@@ -46,8 +56,19 @@ class ClaudeCodeLog(Format):
         return ""
 
 
+def _keep_lines(episode: Episode, lines: list[Json]) -> None:
+    placed = [(line[_PLACE], line.get("type"), fields.without(line, _PLACE)) for line in lines]
+    episode.metadata["other_lines"] = dict(Counter(str(kind) for _, kind, _ in placed))
+    episode.metadata["notes"] = [line for _, kind, line in placed if kind in _KEPT]
+    keep_bookkeeping(episode, {place: line for place, kind, line in placed if kind in _BOOKKEEPING})
+    for place, kind, line in placed:
+        if kind not in (*_KEPT, *_BOOKKEEPING):
+            keep(episode, Unread(place, f"a line of type {quoted(kind)}", line))
+
+
 def _has_message(line: Json) -> bool:
-    return line.get("type") in ("user", "assistant") and isinstance(line.get("message"), dict)
+    """Those of type `message` are in the logs of pi and OpenClaw."""
+    return line.get("type") in ("user", "assistant", "message") and isinstance(line.get("message"), dict)
 
 
 def _threads(lines: list[Json]) -> dict[Any, list[Json]]:
@@ -65,12 +86,14 @@ def _threads(lines: list[Json]) -> dict[Any, list[Json]]:
 
 def _episode(lines: list[Json], **given: Any) -> Episode:
     session = {key: line[key] for line in lines[:1] for key in _SESSION if key in line}
-    return episode_of(_messages(lines), metadata=session, **given)
+    episode = episode_of(_messages(lines), metadata=session, **given)
+    keep_bookkeeping(episode, {f"{one[_PLACE]}, the log": fields.without(one, *_OF_THE_LOG) for one in lines})
+    return episode
 
 
-def _messages(lines: list[Json]) -> list[Json]:
+def _messages(lines: list[Json]) -> list[Placed]:
     """One API message is logged as a line for each block, sometimes with results in between."""
-    messages: list[Json] = []
+    messages: list[Placed] = []
     last: Json = {}
     for line in lines:
         message = {"role": line["type"], "timestamp": line.get("timestamp")} | line["message"]
@@ -82,5 +105,5 @@ def _messages(lines: list[Json]) -> list[Json]:
                 last.update(message, content=last["content"] + blocks)
                 continue
             message = last = message | {"content": blocks, "sampled": message.get("model") != "<synthetic>"}
-        messages.append(message)
+        messages.append(Placed(line[_PLACE], message))
     return messages

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from rollouts.episode import Advantage, Episode, Score, ScoreRole, Task, ToolDefinition
@@ -14,6 +16,52 @@ from rollouts.importing import limits
 SOURCE = "import"
 FREE_LEVELS = limits.DEPTH - 10
 """Of nesting: what an import allows, less room for the line of a run's file around the value."""
+_SCHEMAS = ("parameters", "input_schema", "parameters_json_schema")
+_SEVERAL_TOOLS = ("function_declarations", "tools")
+
+
+@lru_cache(maxsize=4096)
+def snake_case(name: str) -> str:
+    """One spelling for `toolCall`, `Tool-Call` and `TOOL_CALL`."""
+    parted = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name[:100])
+    return re.sub(r"[\s-]+", "_", parted.strip()).lower()
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (not value and isinstance(value, str | list | dict))
+
+
+class Fields:
+    """An object's fields, taken one by one in any spelling. What was never taken is left in `rest`."""
+
+    def __init__(self, record: Json) -> None:
+        self.rest = {key: value for key, value in record.items() if value is not None}
+        self._respelled = {name: key for key in self.rest if (name := snake_case(key)) not in self.rest}
+
+    def key(self, *names: str) -> str | None:
+        """The file's spelling of the first of these that is left. One that is blank comes last."""
+        blank = None
+        for key in map(self._respelled.get, names, names) if self._respelled else names:
+            if key in self.rest:
+                if not is_blank(self.rest[key]):
+                    return key
+                blank = blank or key
+        return blank
+
+    def peek(self, *names: str) -> Any:
+        return None if (key := self.key(*names)) is None else self.rest[key]
+
+    def take(self, *names: str) -> Any:
+        return None if (key := self.key(*names)) is None else self.rest.pop(key)
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            self.rest.pop(self._respelled.get(name, name), None)
+
+    @property
+    def filled(self) -> Json:
+        """What is left, less what is blank."""
+        return {key: value for key, value in self.rest.items() if not is_blank(value)}
 
 
 def as_text(value: Any) -> str:
@@ -56,6 +104,12 @@ def list_at(record: Json, key: str) -> list[Any]:
     if not isinstance(value, list):
         raise Refusal(f"its {key!r} is not a list")
     return value
+
+
+def listed_of(value: Any) -> list[Any]:
+    """A list, which a file may give as JSON text, or as its only element."""
+    found = decoded(value)
+    return found if isinstance(found, list) else [] if is_blank(found) else [found]
 
 
 def first_of(record: Json, *keys: str) -> Any:
@@ -115,16 +169,40 @@ def advantages_of(episode: Episode, value: Any) -> list[Advantage]:
 
 
 def tools_of(value: Any) -> list[ToolDefinition]:
+    """From a list of definitions or of names, or from an object of definitions by name."""
     listed = decoded(value)
-    tools = [decoded(tool) for tool in listed] if isinstance(listed, list) else []
-    return [_tool(object_at(tool, "function") or tool) for tool in tools if isinstance(tool, dict)]
+    if isinstance(listed, dict):
+        by_name = all(isinstance(one, dict) for one in listed.values()) and "function" not in listed
+        listed = [{"name": name} | one for name, one in listed.items()] if by_name else [listed]
+    tools = []
+    for tool in map(decoded, listed_of(listed)):
+        if not isinstance(tool, dict):
+            tools.append(ToolDefinition(name=as_text(tool)))
+        elif several := Fields(tool).peek(*_SEVERAL_TOOLS):
+            tools += tools_of(several)
+        else:
+            tools.append(_tool(tool))
+    return tools
+
+
+def tool_options(tool: Any) -> Json:
+    """What else a definition says, such as `strict`."""
+    tool = decoded(tool)
+    if not isinstance(tool, dict):
+        return {}
+    given = Fields(tool | object_at(tool, "function") | object_at(tool, "toolSpec"))
+    given.drop("type", "function", "tool_spec", "name", "description", *_SCHEMAS, *_SEVERAL_TOOLS)
+    return given.filled
 
 
 def _tool(tool: Json) -> ToolDefinition:
+    given = Fields(object_at(tool, "function") or object_at(tool, "toolSpec") or tool)
+    schema = decoded(given.peek(*_SCHEMAS))
+    schema = schema if isinstance(schema, dict) else {}
     return ToolDefinition(
-        name=as_text(first_of(tool, "name", "type")),
-        description=as_text(tool.get("description")),
-        parameters=object_at(tool, "parameters") or object_at(tool, "input_schema"),
+        name=as_text(given.peek("name", "type") or next(iter(given.rest), "")),
+        description=as_text(given.peek("description")),
+        parameters=object_at(schema, "json") or schema,
     )
 
 

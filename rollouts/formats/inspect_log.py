@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rollouts.episode import Score, ScoreRole, StopReason
+from rollouts.episode import Episode, Score, ScoreRole, StopReason
 from rollouts.errors import Refusal
 from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields
-from rollouts.formats.chat import episode_of, messages_of
+from rollouts.formats.chat import episode_of
 from rollouts.formats.fields import object_at
+from rollouts.formats.messages import messages_of
+from rollouts.formats.unread import Unread, keep, keep_bookkeeping, quoted
 from rollouts.importing import limits
 
 _GRADES = {"C": 1, "P": 0.5, "I": 0, "N": 0, "yes": 1, "true": 1, "no": 0, "false": 0}
@@ -19,6 +21,18 @@ _LIMITS = {
 }
 _REPEATS = ("events", "events_data", "timelines", "attachments", "output", "transcript")
 """These tell the conversation again, among the scorers' own model calls."""
+_REPEATED_EVENTS = ("sample_init", "state", "store", "score", "step", "span_begin", "span_end", "sandbox")
+_SIDE_EVENTS = (
+    "info",
+    "logger",
+    "error",
+    "sample_limit",
+    "approval",
+    "input",
+    "subtask",
+    "score_edit",
+    "compaction",
+)
 
 
 class InspectLog(Format):
@@ -35,11 +49,14 @@ class InspectLog(Format):
         episode = episode_of(
             messages,
             [] if messages else messages_of(sample.get("input"), "user"),
-            tools=fields.tools_of(attachments.put_into(_offered_tools(record["sample"]))),
-            scores=list(_scores(object_at(sample, "scores"))),
+            offered=attachments.put_into(_offered_tools(record["sample"])),
             stop_reason=_stop_reason(sample),
             metadata=fields.without(sample, "messages", "input", "target"),
         )
+        _read_scores(episode, sample, record)
+        _keep_events(episode, record["sample"], attachments)
+        if messages and all(one.content != sample.get("input") for one in episode.messages):
+            keep_bookkeeping(episode, {"sample": {"input": sample.get("input")}})
         task = fields.task_of(episode, sample["id"], target=sample.get("target") or None)
         yield Entry(episode, fields.id_of(sample, "id"), task)
 
@@ -73,20 +90,87 @@ class _Attachments:
 
 def _offered_tools(sample: Json) -> Any:
     return next(
-        (event.get("tools") for event in sample.get("events") or () if event["event"] == "model"), None
+        (event.get("tools") for event in sample.get("events") or () if event.get("event") == "model"), None
     )
 
 
-def _scores(scorers: Json) -> Iterator[Score]:
-    """The first scorer is the headline one, so its value is the reward. Every other value is a metric."""
-    for position, (name, score) in enumerate(scorers.items()):
+def _keep_events(episode: Episode, sample: Json, attachments: _Attachments) -> None:
+    """Model and tool calls that the messages lack are a subagent's, or were compacted away."""
+    messages = [one for one in sample.get("messages") or () if isinstance(one, dict)]
+    known = {mark for one in messages if one.get("role") == "assistant" for mark in _marks(one)}
+    known |= {turn.text for turn in episode.turns if turn.text}
+    scoring, beside = False, {}
+    for number, event in enumerate(sample.get("events") or (), 1):
+        kind, place = event.get("event"), f"event {number}"
+        scoring = scoring or event.get("type") in ("scorer", "scorers")
+        if kind == "model":
+            if not scoring and (answer := _answer_in(event, attachments)) and not _marks(answer) & known:
+                keep(episode, Unread(place, "a model's reply that is not among the messages", answer))
+        elif kind == "tool":
+            if not scoring and event.get("id") not in known:
+                call = attachments.put_into(fields.without(event, "events"))
+                keep(episode, Unread(place, "a tool call that is not among the messages", call))
+        elif kind in _SIDE_EVENTS:
+            beside[place] = attachments.put_into(fields.without(event, "events"))
+        elif kind not in _REPEATED_EVENTS:
+            keep(episode, Unread(place, f"an event of type {quoted(kind)}", attachments.put_into(event)))
+    if (answer := _answer_in(sample, attachments)) and not _marks(answer) & known:
+        keep(episode, Unread("output", "a final answer that is not among the messages", answer))
+    keep_bookkeeping(episode, beside)
+
+
+def _answer_in(owner: Json, attachments: _Attachments) -> Json:
+    """Empty if its `output` says nothing."""
+    choices = object_at(owner, "output").get("choices") or [{}]
+    message = object_at(choices[0], "message")
+    return attachments.put_into(message) if message.get("content") or message.get("tool_calls") else {}
+
+
+def _marks(message: Json) -> set[str]:
+    """What tells that an event's message is one of the sample's: its id, its calls' or its text."""
+    calls = (call.get("id") for call in message.get("tool_calls") or () if isinstance(call, dict))
+    said = (
+        turn.text for turn in episode_of([{"role": "assistant", "content": message.get("content")}]).turns
+    )
+    return {fields.as_text(one) for one in (message.get("id"), *calls, *said) if one}
+
+
+def _read_scores(episode: Episode, sample: Json, log: Json) -> None:
+    """The headline score is the reward, and every other a metric. An invalidated sample's have all failed."""
+    scorers = object_at(sample, "scores") or fields.without({"score": sample.get("score")})
+    headline, key = _headline(log)
+    headline = headline or next(iter(scorers), "")
+    for name, score in scorers.items():
         value, reason = score.get("value"), fields.as_text(score.get("explanation"))
         if isinstance(value, dict | list):
-            parts = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, part in parts:
-                yield from _score(f"{name}/{key}", part, "metric", reason)
+            for part, one in value.items() if isinstance(value, dict) else enumerate(value):
+                role: ScoreRole = "reward" if (name, part) == (headline, key) else "metric"
+                episode.scores += _score(f"{name}/{part}", one, role, reason)
         else:
-            yield from _score(name, value, "metric" if position else "reward", reason)
+            episode.scores += _score(name, value, "reward" if name == headline else "metric", reason)
+    for score in episode.scores:
+        if score.status == "failed" and not score.reason.endswith("NaN"):
+            keep(episode, Unread("scores", f"the score {quoted(score.name)}, which is no number or grade"))
+    if invalidation := sample.get("invalidation"):
+        cause = fields.as_text(object_at(sample, "invalidation").get("reason") or invalidation)
+        episode.scores = [score.failed(f"invalidated: {cause}") for score in episode.scores]
+
+
+def _headline(log: Json) -> tuple[str, str]:
+    """Its scorer, and its key if that gives a dict. As in Inspect, one that names no result is ignored."""
+    results = object_at(log, "results")
+    named = object_at(results, "headline") or object_at(log, "eval", "headline_metric")
+    scores = [one for one in fields.listed_of(results.get("scores")) if isinstance(one, dict)]
+    fitting = [
+        one
+        for one in scores
+        if named.get("scorer") in (None, one.get("scorer"))
+        and named.get("score") in (None, one.get("name"))
+        and named.get("metric") in (None, *object_at(one, "metrics"))
+    ]
+    chosen = next(iter(fitting), None) or (scores[0] if scores and not results.get("headline") else named)
+    key = fields.as_text(fields.first_of(chosen, "name", "score"))
+    return fields.as_text(chosen.get("scorer")) or key, key
 
 
 def _score(name: str, value: Any, role: ScoreRole, reason: str) -> list[Score]:

@@ -12,7 +12,7 @@ from rollouts.formats.openai_responses import as_messages
 from rollouts.text import through_last
 
 _COMMAND = re.compile(r"```(?:bash|mswea_bash_command)[ \t\r]*\n(.*?)\n```", re.DOTALL)
-_FAILED = re.compile(r"\s*(<exception>|<returncode>(?!0<))")
+_FAILED = re.compile(r'\s*(<exception>|<returncode>(?!0<)|\{\s*"returncode":\s*+(?!0\b))')
 
 
 class MiniSweAgent(Format):
@@ -32,11 +32,10 @@ class MiniSweAgent(Format):
         fenced = not any(message.get("tool_calls") for message in messages)
         episode = episode_of(
             _messages(messages, fenced),
+            failed=_FAILED.match,
             stop_reason=_stop_reason(object_at(record, "info")),
             metadata=fields.without(record, "messages"),
         )
-        for call in episode.tool_calls:
-            call.error = bool(_FAILED.match(call.result or ""))
         name = fields.id_of(record, "instance_id")
         yield Entry(episode, name, fields.task_of(episode, name))
 
@@ -49,9 +48,13 @@ def _messages(messages: list[Json], fenced: bool) -> Iterator[Json]:
     commands: list[str] = []
     for message in messages:
         shown = fields.without(message, "provider_specific_fields")
-        shown["extra"] = fields.without(object_at(message, "extra"), "response", "actions")
+        extra = shown["extra"] = fields.without(object_at(message, "extra"), "response", "actions")
+        if fields.as_text(extra.get("raw_output")).strip() in text_of(message.get("content")):
+            extra.pop("raw_output", None)
         if commands and message["role"] == "user":
             shown["role"] = "tool"
+        if shown["role"] == "tool" and (extra.get("returncode") or extra.get("exception_info")):
+            shown["is_error"] = True
         acts = fenced and message["role"] == "assistant"
         said = text_of(message.get("content")) if acts else ""
         if commands := _COMMAND.findall(through_last(said, "\n```")):

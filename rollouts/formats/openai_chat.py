@@ -1,96 +1,164 @@
-"""A `messages` list in each record, as in OpenAI's chat API, fine-tuning files and many trainers' logs."""
+"""A list of messages in each record, as in OpenAI's chat API, fine-tuning files and many trainers' logs.
 
+Gemini's, Bedrock's, LangChain's and Vercel's records differ only in their names for things.
+"""
+
+import math
 from collections.abc import Iterator
-from typing import Any
 
-from rollouts.episode import Episode, Score
+from pydantic import TypeAdapter, ValidationError
+
+from rollouts.episode import Advantage, Episode, Score, StopReason
 from rollouts.errors import Refusal
-from rollouts.formats import Entry, Format, Json, Source, fields
-from rollouts.formats.chat import episode_of, is_conversation
-from rollouts.formats.fields import decoded, first_of, object_at
+from rollouts.formats import Entry, Format, Json, Source, fields, paths, rewards
+from rollouts.formats.chat import episode_of
+from rollouts.formats.common import STEPS
+from rollouts.formats.fields import Fields, decoded, object_at
+from rollouts.formats.messages import Placed, is_conversation, messages_of, numbered, role_of
+from rollouts.formats.unread import Unread, keep
 
-_MESSAGES = ("messages", "rollouts", "conversation", "conversations", "trajectory")
+_MESSAGES = ("messages", "rollouts", "conversation", "conversations", "trajectory", "contents")
+_MESSAGES += ("chat_history", "history", "transcript", "chat", "dialogue", "dialog", "turns")
+_SYSTEM = ("system", "system_instruction", "system_prompt")
 _REQUESTS = ("request", "body", "params")
 _TASK_IDS = ("task_id", "example_id", "problem_id", "prompt_id", "instance_id")
+_SCORES: TypeAdapter[list[Score]] = TypeAdapter(list[Score])
+_ADVANTAGES: TypeAdapter[list[Advantage]] = TypeAdapter(list[Advantage])
 
 
 class OpenAiChat(Format):
     generality = 100
 
     def recognises(self, record: Json) -> bool:
-        return _messages_key(with_request(record)) is not None
+        return messages_key(with_request(record)) is not None
 
     def entries(self, record: Json, source: Source) -> Iterator[Entry]:
         record = with_request(record)
-        if (key := _messages_key(record)) is None:
+        if (key := messages_key(record)) is None:
             raise Refusal("it has no 'messages' list whose first message has a role")
-        system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
-        messages = [*system, *decoded(record[key]), *_answers(record)]
+        given = Fields(record)
+        listed = numbered("message", decoded(given.rest.pop(key)))
+        messages = [*_system(given, listed), *listed, *_answers(record, listed)]
         first = _first_turn(messages)
         episode = episode_of(
             messages[first:],
             opening=messages[:first],
-            tools=fields.tools_of(first_of(record, "tools", "functions")),
-            scores=_scores(record),
-            metadata=fields.without(record, key, "system", "tools", "functions", "reward", "advantage"),
+            offered=given.take("tools", "functions") or object_at(record, "toolConfig").get("tools"),
+            stop_reason=next((one for one in StopReason if one == record.get("stop_reason")), None),
+            metadata=given.rest,
         )
-        episode.advantages = fields.advantages_of(episode, record.get("advantage"))
-        yield _placed(episode, record)
+        if not _restore_scores(episode, record):
+            _read_scores(episode, record)
+        if len(choices := _choices(record)) > 1:
+            keep(episode, Unread("", "choices after the first, which are not among the turns", choices[1:]))
+        yield _placed(episode, record, source)
 
 
-def _messages_key(record: Json) -> str | None:
-    return next((key for key in _MESSAGES if is_conversation(decoded(record.get(key)))), None)
-
-
-def _first_turn(messages: list[Any]) -> int:
-    """The assistant's messages before it have a `weight` of 0, as those of a worked example do."""
-    for place, one in enumerate(map(decoded, messages)):
-        if isinstance(one, dict) and one.get("role") == "assistant" and one.get("weight") != 0:
-            return place
-    return 0
+def messages_key(record: Json) -> str | None:
+    given = Fields(record)
+    keys = filter(None, map(given.key, _MESSAGES))
+    return next((key for key in keys if is_conversation(decoded(record[key]))), None)
 
 
 def with_request(record: Json) -> Json:
     """A logged call keeps what was sent under a key of its own."""
-    key = next((key for key in _REQUESTS if "messages" in object_at(record, key)), None)
+    key = next((key for key in _REQUESTS if {"messages", "contents"} & object_at(record, key).keys()), None)
     return object_at(record, key) | fields.without(record, key) if key else record
 
 
-def _answers(record: Json) -> list[Json]:
+def _system(given: Fields, listed: list[Placed]) -> list[Placed]:
+    key = given.key(*_SYSTEM)
+    if key is None or (key != "system" and role_of(listed[0]) == "system"):
+        return []
+    return [Placed(key, one) for one in messages_of(given.rest.pop(key) or None, "system")]
+
+
+def _first_turn(messages: list[Placed]) -> int:
+    """The assistant's messages before it have a `weight` of 0, as those of a worked example do."""
+    for place, (_, one) in enumerate(messages):
+        if role_of(one) in ("assistant", "call") and object_at({"": one}, "").get("weight") != 0:
+            return place
+    return 0
+
+
+def _response(record: Json) -> Json:
+    return object_at(record, "response", "body") or object_at(record, "response")
+
+
+def _choices(record: Json) -> list[Json]:
+    """A list of plain texts is a question's choices."""
+    listed = Fields(_response(record) | record).peek("choices", "candidates")
+    return [
+        one for one in fields.listed_of(listed) if isinstance(one, dict) and {"message", "content"} & set(one)
+    ]
+
+
+def _answers(record: Json, listed: list[Placed]) -> list[Placed]:
     """A logged call has its answer beside the messages."""
-    response = object_at(record, "response", "body") or object_at(record, "response")
-    if choices := record.get("choices") or response.get("choices"):
-        return [choices[0]["message"]] if isinstance(choices[0], dict) else []
-    return [response] if "role" in response else []
+    response = _response(record)
+    if choices := _choices(record):
+        return numbered("choice", messages_of(fields.first_of(choices[0], "message", "content"), "assistant"))
+    if answer := response if "role" in response else object_at(response | record, "output", "message"):
+        return [Placed("response", answer)]
+    if role_of(listed[-1]) != "assistant":
+        for key in ("completion", "response"):
+            if isinstance(record.get(key), str) or is_conversation(record.get(key)):
+                return numbered(key, messages_of(record[key] or None, "assistant"))
+    return []
 
 
-def _scores(record: Json) -> list[Score]:
-    """There is no standard field for a reward."""
+def _restore_scores(episode: Episode, record: Json) -> bool:
+    """Our own download of a list has each score and advantage in full."""
+    if not {"scores", "advantages", "findings"} <= record.keys():
+        return False
+    try:
+        scores = _SCORES.validate_python(decoded(record["scores"]))
+        advantages = _ADVANTAGES.validate_python(decoded(record["advantages"]))
+    except ValidationError:
+        return False
+    turns = {None, *range(len(episode.turns))}
+    if any(one.turn not in turns or not 0 <= one.version < 2**31 for one in scores):
+        return False
+    episode.scores = [one if one.is_usable else one.failed("not usable") for one in scores]
+    episode.advantages = [
+        one.model_copy(update={"origin": "imported"})
+        for one in advantages
+        if one.turn in turns and math.isfinite(one.value)
+    ]
+    episode.metadata = fields.without(episode.metadata, "scores", "advantages", "reward", "advantage")
+    return True
+
+
+def _read_scores(episode: Episode, record: Json) -> None:
+    """There is no standard field for a reward. One at the top of the record is left to `read_common`."""
+    given = Fields(record)
     evaluation = object_at(record, "evaluation_result") or object_at(record, "evaluation")
-    total = first_of(record, "reward", "total_reward", "score")
-    reason = fields.as_text(evaluation.get("reason"))
-    scores = fields.score_of("reward", evaluation.get("score") if total is None else total, reason=reason)
-    if total is None and evaluation.get("is_score_valid") is False:
-        scores = [score.failed(reason) for score in scores]
     graded = object_at(evaluation, "metrics")
     metrics = {name: object_at(graded, name).get("score") for name in graded}
-    for key in ("metrics", "scores", "rewards", "reward_components"):
+    total = given.key(*rewards.TOTALS, "score")
+    for key in ("metrics", "scores", *(["rewards"] if total else []), "reward_components"):
         metrics |= object_at(record, key)
-    return [*scores, *fields.metrics_of(metrics | {"success": record.get("success", metrics.get("success"))})]
+    if not total and "score" in evaluation:
+        reason = fields.as_text(evaluation.get("reason"))
+        scores = fields.score_of("reward", evaluation["score"], reason=reason)
+        episode.scores += [
+            one.failed(reason) if evaluation.get("is_score_valid") is False else one for one in scores
+        ]
+    elif not total and not given.key("rewards"):
+        rewards.pay(episode, metrics.get("reward"))
+    episode.scores += fields.metrics_of(metrics | {"success": record.get("success", metrics.get("success"))})
 
 
-def _placed(episode: Episode, record: Json) -> Entry:
+def _placed(episode: Episode, record: Json, source: Source) -> Entry:
+    given = Fields(record | {"row_id": object_at(record, "input_metadata").get("row_id")})
     entry = Entry(episode, fields.id_of(record, "id", "episode_id", "rollout_id"))
-    entry.step = fields.step_of(first_of(record, "step", "global_step"))
-    entry.group = fields.as_text(first_of(record, "group_id", "group"))
-    entry.whole_group = record.get("group_id") is not None
-    key = first_of(
-        record | {"row_id": object_at(record, "input_metadata").get("row_id")}, *_TASK_IDS, "row_id"
-    )
-    if key is not None or entry.group or entry.step is not None:
-        answer = first_of(record, "ground_truth", "answer")
+    entry.group = fields.as_text(given.peek("group_id", "group"))
+    entry.whole_group = given.peek("group_id") is not None
+    key = given.peek(*_TASK_IDS, "row_id")
+    if key is not None or entry.group or given.key(*STEPS):
+        answer = given.peek("ground_truth", "answer")
         entry.task = fields.task_of(episode, entry.group or None if key is None else key, answer=answer)
-    sampled_for_training = entry.step is not None or entry.group or episode.advantages
-    split = record.get("split") or ("train" if sampled_for_training else "eval")
-    entry.split = "train" if split == "train" else "eval"
+        entry.task.grading |= fields.importable(object_at(record, "grading"))
+    if entry.group or fields.number_of(record.get("advantage")) is not None:
+        entry.split = paths.split_of_file(source)
     return entry

@@ -1,14 +1,18 @@
 """Items of OpenAI's Responses API, as NeMo Gym and the Agents SDK save them. Turns have to be rebuilt."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
 from rollouts.errors import Refusal
 from rollouts.formats import Entry, Format, Json, Source, fields
-from rollouts.formats.chat import episode_of, messages_of
+from rollouts.formats.chat import episode_of
+from rollouts.formats.common import plain_numbers
 from rollouts.formats.content import text_of
 from rollouts.formats.fields import first_of, object_at
+from rollouts.formats.messages import TOKEN_ARRAYS, messages_of, numbered, role_of
+from rollouts.formats.unread import Unread, keep
 
 _REQUESTS = ("responses_create_params", "request")
 _CALLS = (
@@ -19,6 +23,12 @@ _CALLS = (
     "shell_call",
     "apply_patch_call",
 )
+_ARGUMENTS = ("arguments", "input", "action", "actions", "operation")
+_SERVER_ITEM = re.compile(
+    r"(web_search|file_search|code_interpreter|image_generation|tool_search)_call|mcp_.*"
+)
+_TOOL_FAILED = re.compile("An error occurred while running the tool").match
+"""The Agents SDK's words."""
 
 
 class OpenAiResponses(Format):
@@ -39,15 +49,19 @@ class OpenAiResponses(Format):
         if given is None and output is None:
             raise Refusal("it has neither 'input' nor 'output'")
         system = messages_of(request.get("instructions") or response.get("instructions") or None, "system")
-        numbers = {name: value for name, value in fields.numbers_in(record).items() if _is_metric(name)}
+        numbers = {name: value for name, value in plain_numbers(record).items() if _is_metric(name)}
         metrics = numbers if response is not record else {}
+        asked = [] if output is None else given
+        said, rewritten = _history(given if output is None else output, asked, response)
         episode = episode_of(
-            as_messages(given if output is None else output),
-            system if output is None else [*system, *as_messages(given)],
-            tools=fields.tools_of(request.get("tools") or response.get("tools")),
-            scores=[*fields.score_of("reward", record.get("reward")), *fields.metrics_of(metrics)],
-            metadata=_others(fields.without(record, "reward", *metrics)),
+            numbered("message", as_messages(said)),
+            numbered("input message", [*system, *as_messages(asked)]),
+            failed=_TOOL_FAILED,
+            offered=request.get("tools") or response.get("tools"),
+            scores=list(fields.metrics_of(metrics)),
+            metadata=_others(fields.without(record, *metrics)),
         )
+        keep(episode, *rewritten)
         key = first_of(record, "_ng_task_index", "instance_id", "task_id")
         task = fields.task_of(episode, key) if key is not None or "reward" in record else None
         yield Entry(episode, fields.id_of(record, "id"), task)
@@ -71,6 +85,39 @@ def _others(record: Json) -> Json:
     return fields.without(record, *held) | inner
 
 
+def _history(output: Any, asked: Any, response: Json) -> tuple[Any, list[Unread]]:
+    """Where NeMo Gym saves transitions, each list holds the whole history so far. Each item is taken once."""
+    if not (isinstance(output, list) and output and all(isinstance(one, list) for one in output)):
+        return output, []
+    items: list[Json] = []
+    rewritten = []
+    earlier = asked if isinstance(asked, list) else []
+    for number, transition in enumerate(output, 1):
+        if transition[: len(earlier)] == earlier:
+            items += transition[len(earlier) :]
+        elif number > 1 and response.get("contains_transitions"):
+            new = _after_known_acts(transition, earlier)
+            items += transition[new:]
+            what = "a history that was rewritten between turns, whose later form is not shown"
+            changed = [one for one in transition[:new] if one not in earlier]
+            rewritten.append(Unread(f"transition {number}", what, changed))
+        else:
+            items += transition
+        earlier = transition
+    return items, rewritten
+
+
+def _after_known_acts(transition: list[Json], earlier: list[Json]) -> int:
+    """Where the model's first new item stands."""
+    known = [one for one in earlier if _is_the_models_item(one)]
+    for position, item in enumerate(transition):
+        if _is_the_models_item(item):
+            if item not in known:
+                return position
+            known.remove(item)
+    return len(transition)
+
+
 def as_messages(value: Any) -> list[Json]:
     """A turn is an unbroken run of the model's items. Chat messages pass through as they are."""
     if not isinstance(value, list):
@@ -92,28 +139,33 @@ def _flat(items: list[Any]) -> Iterator[Json]:
 
 def _is_the_models_item(item: Json) -> bool:
     if "role" in item:
-        return item["role"] == "assistant" and not item.get("tool_calls")
-    return not item["type"].endswith(("_output", "_response"))
+        return role_of(item) == "assistant" and not item.get("tool_calls")
+    return not item["type"].endswith(("_output", "_response", "_result"))
 
 
 def _heard(item: Json) -> Json:
     if "role" in item:
         return item
-    return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output", item)}
+    if "output" not in item:
+        return {"role": "tool", "tool_call_id": first_of(item, "call_id", "callId"), "content": item}
+    return fields.without(item, "type", "id") | {"role": "tool"}
 
 
 def _turn(items: list[Json]) -> Json:
     parts: list[Any] = []
+    kept: Json = {}
     for item in items:
         if "role" in item:
+            kept |= fields.without(item, "type", "id", "status")
             parts += item["content"] if isinstance(item.get("content"), list) else [item.get("content")]
         elif item["type"] == "reasoning":
             parts.append({"type": "reasoning", "text": text_of(item.get("content") or item.get("summary"))})
         elif item["type"] in _CALLS:
-            arguments = first_of(item, "arguments", "input", "action", "actions", "operation")
-            call = {"name": item.get("name", item["type"]), "arguments": arguments, "id": item.get("call_id")}
-            parts.append({"type": "tool_call", "tool_call": call})
-        else:
+            call = fields.without(item, "id", "status", *_ARGUMENTS, *TOKEN_ARRAYS)
+            call |= {"name": item.get("name", item["type"]), "arguments": first_of(item, *_ARGUMENTS)}
+            parts.append(call | {"type": "tool_call"})
+        elif _SERVER_ITEM.fullmatch(item["type"]):
             parts.append({"type": "server_tool_use", "item": item})
-    kept = fields.without(items[0], "type", "id", "status") if "role" in items[0] else {}
+        else:
+            parts.append(item)
     return kept | {"role": "assistant", "content": parts}

@@ -5,11 +5,18 @@ import re
 from pathlib import Path
 
 from rollouts.episode import Split
+from rollouts.errors import Refusal
 from rollouts.formats import Json, Source
+from rollouts.formats.fields import snake_case
 from rollouts.importing.json_items import too_deep
+from rollouts.importing.streams import DAMAGE, open_text
 
 _SIDECAR_BYTES = 10 * 2**20
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval)(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|evals?|evaluation|h[eo]ld_?out)(?:set)?(?![a-z])")
+_TESTING = r"(test|testing|dev|validate|validating|evaluate|evaluating)(set)?"
+"""In the name of a file or a folder these mean a split only by themselves, or before a word for its data."""
+_TESTING_DATA = re.compile(rf"{_TESTING}(_(data|dir|dumps?|logs?|generations?|rollouts?|set|split))*")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])")
 
 
 def path_of(source: Source) -> Path:
@@ -17,7 +24,24 @@ def path_of(source: Source) -> Path:
 
 
 def split_named(name: str) -> Split:
-    return "eval" if _HELD_OUT.search(name) else "train"
+    """Of a file or a folder that a trainer wrote."""
+    parts = [snake_case(part.partition(".")[0]) for part in name.split("/")]
+    return "eval" if any(_HELD_OUT.search(one) or _TESTING_DATA.fullmatch(one) for one in parts) else "train"
+
+
+def split_of_file(source: Source) -> Split:
+    """For episodes that a training sampled, and that do not say for what."""
+    path = path_of(source)
+    folder = path.parent.name if path.parent.name.isalpha() else ""
+    return split_named(f"{folder}/{path.name}" if not _TRAINING.search(path.name) else path.name)
+
+
+def split_called(name: str) -> Split | None:
+    """The split that a record names. None if the name tells neither, or both."""
+    name = snake_case(name)
+    held_out = _HELD_OUT.search(name) or re.search(rf"(?<![a-z]){_TESTING}(?![a-z])", name)
+    training = _TRAINING.search(name)
+    return None if bool(held_out) == bool(training) else "eval" if held_out else "train"
 
 
 def step_folder(source: Source) -> Path | None:
@@ -26,12 +50,16 @@ def step_folder(source: Source) -> Path | None:
 
 
 def sidecar_text(path: Path) -> str:
-    """Empty if there is none."""
+    """Empty if there is none, or it cannot be read."""
     try:
-        small = path.is_file() and path.stat().st_size < _SIDECAR_BYTES
-        return path.read_text("utf-8-sig", "replace") if small else ""
-    except OSError:
+        if not path.is_file():
+            return ""
+        with open_text(path, path.name) as file:
+            text = file.read(_SIDECAR_BYTES)
+        text.encode()  # refuses bytes that were not UTF-8
+    except (*DAMAGE, Refusal, UnicodeError):
         return ""
+    return text if len(text) < _SIDECAR_BYTES else ""
 
 
 def sidecar_json(path: Path) -> Json:

@@ -6,6 +6,8 @@ from rollouts.episode import StopReason
 from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields, paths
 from rollouts.formats.chat import episode_of
 from rollouts.formats.fields import object_at
+from rollouts.formats.messages import Placed
+from rollouts.formats.rewards import pay
 
 _STOPS = {
     "max_steps": StopReason.TURN_LIMIT,
@@ -33,10 +35,11 @@ class Tau2(Format):
         parts = fields.metrics_of(object_at(graded, "reward_breakdown"))
         episode = episode_of(
             _messages(fields.list_at(simulation, "messages")),
-            scores=[*fields.score_of("reward", graded.get("reward")), *parts],
+            scores=list(parts),
             stop_reason=_STOPS.get(fields.as_text(simulation.get("termination_reason"))),
             metadata=fields.without(simulation, "messages"),
         )
+        pay(episode, graded.get("reward"), "reward_info")
         posed: Json = next((task for task in record.get("tasks") or () if task.get("id") == key), {})
         task = fields.task_of(episode, key, task=posed or None)
         heard = (reply.content for turn in episode.turns for reply in turn.replies if reply.role == "user")
@@ -55,9 +58,9 @@ def _is_simulation(record: Json) -> bool:
     return {"task_id", "termination_reason", "reward_info"} <= record.keys()
 
 
-def _messages(messages: list[Json]) -> Iterator[Json]:
+def _messages(messages: list[Json]) -> Iterator[Placed]:
     for position, message in enumerate(messages):
         greeting = position == 0 and not message.get("raw_data")
-        yield from message.get("tool_messages") or [
-            fields.without(message, "raw_data", "turn_idx") | {"sampled": not greeting}
-        ]
+        for one in message.get("tool_messages") or [message]:
+            shown = fields.without(one, "raw_data", "turn_idx") | {"sampled": not greeting}
+            yield Placed(f"message {position + 1}", shown)

@@ -1,5 +1,6 @@
 """Results of tau-bench: a list of trials."""
 
+import re
 from collections.abc import Iterator
 
 from rollouts.episode import StopReason
@@ -17,11 +18,10 @@ class TauBench(Format):
         parts = fields.metrics_of(object_at(info, "reward_info", "info"))
         episode = episode_of(
             fields.list_at(record, "traj"),
-            scores=[*fields.score_of("reward", record.get("reward")), *parts],
+            failed=re.compile("Error:").match,
+            scores=list(parts),
             stop_reason=StopReason.ERROR if info.get("error") else None,
-            metadata=fields.without(record, "traj", "reward") | {"info": fields.without(info, "task")},
+            metadata=fields.without(record, "traj") | {"info": fields.without(info, "task")},
         )
-        for call in episode.tool_calls:
-            call.error = (call.result or "").startswith("Error:")  # how its tools fail
         task = fields.task_of(episode, record["task_id"], task=info.get("task"))
         yield Entry(episode, fields.id_of(record, "task_id"), task)

@@ -9,6 +9,9 @@ from rollouts.errors import Refusal
 from rollouts.formats import Entry, Format, Json, Source, fields, paths
 from rollouts.formats.chat import episode_of
 from rollouts.formats.fields import first_of, object_at
+from rollouts.formats.messages import role_of
+from rollouts.formats.unread import keep_bookkeeping
+from rollouts.formats.verifiers import TOOL_FAILED
 from rollouts.importing import limits
 
 STOPS = {
@@ -20,6 +23,17 @@ STOPS = {
     "setup_timeout": StopReason.INTERRUPTED,
     "agent_timeout": StopReason.INTERRUPTED,
 }
+_OF_THE_TREE = (
+    "parent",
+    "message",
+    "sampled",
+    "tools",
+    "advantages",
+    "token_ids",
+    "mask",
+    "logprobs",
+    "is_content",
+)
 
 
 class VerifiersTraces(Format):
@@ -91,9 +105,12 @@ def _episode(branch: Branch, trace: Json) -> Episode:
     episode = episode_of(
         (node["message"] | {"sampled": bool(node.get("sampled"))} for node in own),
         (node["message"] for node in opening),
-        tools=fields.tools_of(tools),
+        failed=TOOL_FAILED,
+        offered=tools,
     )
-    turns = (node for node in own if node["message"]["role"] == "assistant")
+    rest = (fields.Fields(fields.without(node, *_OF_THE_TREE)).filled for node in [*opening, *own])
+    keep_bookkeeping(episode, {f"node {number}": one for number, one in enumerate(rest, 1)})
+    turns = (node for node in own if role_of(node["message"]) == "assistant")
     episode.advantages = [
         Advantage(turn=index, value=fmean(node["advantages"]), estimator="token mean", origin="imported")
         for index, node in enumerate(turns)
@@ -124,6 +141,7 @@ def _scores(trace: Json) -> list[Score]:
 def _placed(episode: Episode, record: Json, trace: Json, source: Source) -> Entry:
     task, work = object_at(record, "task"), object_at(record, "run", "work")
     entry = Entry(episode, fields.id_of(record, "id"))
+    keep_bookkeeping(episode, {"task": fields.without(task, "key", "hash", "data")})
     entry.task = fields.task_of(episode, first_of(task, "key", "hash"), data=task.get("data"))
     owners = (object_at(record, "group").get("id"), object_at(record, "env").get("id"))
     entry.group = fields.as_text([*owners, object_at(trace, "agent").get("name")])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from rollouts.formats import Entry, Format, Item, Json, Problem, Source, fields, paths
+from rollouts.formats.rewards import pay
 from rollouts.formats.tagged import episode_in_text
 
 _OWN = ("input", "output", "gts", "score", "step", "earlier_outputs")
@@ -12,7 +13,7 @@ _UID = re.compile(r"(?P<rollout>(?P<group>[0-9a-f-]{36})_\d+)_\d+")
 """The v1 trainer's key for a row: its group, the rollout in that group, and the output of that rollout."""
 _PADDING = re.compile(r"pad[0-9a-f]{32}_\d+_\d+")
 _KIND_OF_DUMP = re.compile(
-    r"(rollouts?|train|val|validation|eval)([_-](data|dir|dumps?|logs?|generations?))*"
+    r"(rollouts?|train|training|val|validation|eval|evaluation|test)([_-](data|dir|dumps?|logs?|generations?))*"
 )
 
 
@@ -44,9 +45,10 @@ class VerlDump(Format):
         episode = episode_in_text(
             record["input"],
             record["output"],
-            scores=[*fields.score_of("reward", reward), *fields.metrics_of(metrics)],
-            metadata=fields.without(others, *metrics),
+            scores=list(fields.metrics_of(metrics)),
+            metadata=fields.without(others, *metrics) | ({"step": record["step"]} if step is None else {}),
         )
+        pay(episode, reward, "score")
         earlier = [
             episode_in_text(one["input"], one["output"], parent=episode.id)
             for one in record.get("earlier_outputs", ())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollouts.errors import Refusal
 from rollouts.formats import Source
 from rollouts.importing.sources import walk
-from rollouts.importing.survey import FileSurvey, Note, survey_one
+from rollouts.importing.survey import FileSurvey, Note, survey_one, tell_twins_apart
 
 Mark = tuple[int, int]
 
@@ -37,6 +37,7 @@ class GrowingFiles:
             except (Refusal, OSError) as error:  # it may be half written, and is read again once it changes
                 seen.problem = str(error)
             changed |= seen.survey is not None
+        tell_twins_apart(self.files)
         return changed
 
     @property

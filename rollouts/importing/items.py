@@ -7,7 +7,7 @@ from itertools import count
 from rollouts.errors import Refusal
 from rollouts.formats import Item, Json, Problem, Source
 from rollouts.importing.json_items import check_length, json_items, parse
-from rollouts.importing.streams import DAMAGE, ZIP, check_expansion, first_bytes, zipfile
+from rollouts.importing.streams import DAMAGE, ZIP, NotUtf8, check_expansion, first_bytes, zipfile
 
 _INSPECT_HEADERS = ("header.json", "_journal/start.json")
 """A log that was never finished has only the second."""
@@ -16,6 +16,13 @@ ZIP_DAMAGE = (*DAMAGE, zipfile.BadZipFile, NotImplementedError, RuntimeError)
 
 
 def items_of(source: Source) -> Iterator[Item | Problem]:
+    try:
+        yield from _items(source)
+    except NotUtf8 as place:
+        raise Refusal(f"{source.name} is not UTF-8 ({place}), and has no BOM; save it as UTF-8") from None
+
+
+def _items(source: Source) -> Iterator[Item | Problem]:
     try:
         start = first_bytes(source.path)
     except OSError as error:

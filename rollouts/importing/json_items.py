@@ -11,8 +11,9 @@ from itertools import chain, count
 from typing import Any, TextIO
 
 from rollouts.formats import Item, Problem, Source
+from rollouts.formats.messages import role_of
 from rollouts.importing import limits
-from rollouts.importing.streams import DAMAGE, PastLimit, open_text
+from rollouts.importing.streams import DAMAGE, NotUtf8, PastLimit, open_text
 
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s\ufeff\0\x1a,]*")
@@ -49,7 +50,8 @@ def parse(place: str, text: str) -> Iterator[Item | Problem]:
         try:
             value, end = _DECODER.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            yield Problem(place, _cause(error))
+            foreign = _UNDECODED.search(text.rstrip(), 0, len(text.rstrip()) - 3)
+            yield Problem(place, "it holds bytes that are not UTF-8" if foreign else _cause(error))
             return
         yield from _checked(place, value, text[position:end])
         position = _skip(text, end)
@@ -165,8 +167,8 @@ def _cause(error: Exception) -> str:
 
 def _checked(place: str, value: Any, text: str) -> Iterator[Item | Problem]:
     if not text.isascii() and _UNDECODED.search(text):
-        yield Problem(place, "it holds bytes that are not UTF-8; save the file as UTF-8")
-    elif too_deep(value):
+        raise NotUtf8(place)
+    if too_deep(value):
         yield Problem(place, _TOO_DEEP)
     else:
         yield from _unwrapped(place, value)
@@ -187,7 +189,10 @@ def _unwrapped(place: str, value: Any) -> Iterator[Item | Problem]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and "messages" not in value
+    """A line of Claude Code's log has a role for its type, and is not itself the message."""
+    if not isinstance(value, dict) or "messages" in value:
+        return False
+    return "role" in value or (not isinstance(value.get("message"), dict) and role_of(value) is not None)
 
 
 def too_deep(value: Any) -> bool:

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from rollouts import registry
 from rollouts.errors import FieldRefusal, Refusal
-from rollouts.formats import Entry, Format, Item, Json, Problem, Source
+from rollouts.formats import WHOLE_FILE, Entry, Format, Item, Json, Problem, Source, run_file
+from rollouts.formats.common import read_common
 from rollouts.importing.items import items_of
 
 _LOOKED_AT = 200
@@ -33,10 +34,13 @@ class Reader:
     def _entries(self, item: Item) -> list[Entry] | list[Problem]:
         try:
             entries = list(self.format.entries(item.value, self.source))
+            for entry in entries if self.name != run_file.NAME else ():
+                read_common(entry, self.source)
         except (Refusal, *_MISSHAPEN) as error:
             return [Problem(item.place, _cause(error, self.name))]
         for entry in entries:
             entry.id = item.place if entry.id is None else entry.id
+            entry.place = "" if item.place == WHOLE_FILE else item.place
         return entries
 
 

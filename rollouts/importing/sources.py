@@ -15,7 +15,7 @@ from rollouts.importing.streams import ZIP, PastLimit, check_expansion, first_by
 
 Members = Iterator[tuple[str, IO[bytes]]]
 
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.zst", ".tar.bz2", ".tar.xz")
+ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.zst", ".tar.bz2", ".tar.xz")
 """Inside a folder the name decides, since checkpoints and workbooks are zip files too."""
 
 
@@ -33,7 +33,7 @@ def files_in(given: Source, scratch: Path, tick: Callable[[], None]) -> list[Sou
 
 def _with_archives(files: list[Source], scratch: Path, tick: Callable[[], None]) -> Iterator[Source]:
     for file in files:
-        inside = _unpack(file, scratch, tick) if file.name.endswith(_ARCHIVES) else None
+        inside = _unpack(file, scratch, tick) if file.name.endswith(ARCHIVES) else None
         yield from [file] if inside is None else inside
 
 

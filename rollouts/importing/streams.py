@@ -1,10 +1,11 @@
 """Opens a file as bytes or text, whatever its compression and encoding."""
 
 import bz2
+import codecs
 import gzip
 import io
-import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -35,6 +36,15 @@ _COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
 }
+_BOMS = {
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+_UNMARKED = re.compile(rb"\0[\s{\[]\0|[\s{\[]\0.\0|\0\0\0[\s{\[]", re.DOTALL)
+
+
+class NotUtf8(Exception):
+    """Its argument is the place of a whole record that is in another encoding."""
 
 
 class PastLimit(Refusal):
@@ -75,11 +85,17 @@ def open_bytes(path: Path, name: str) -> Iterator["io.BufferedReader[_Bounded]"]
 
 @contextmanager
 def open_text(path: Path, name: str) -> Iterator[io.TextIOWrapper]:
-    """Bytes that are not UTF-8 become lone surrogates, so that only their own record is lost."""
+    """Open it as UTF-8, or as its BOM says. Bytes that are not UTF-8 become lone surrogates.
+
+    They do not raise, since a last line that is half written may end inside a character.
+    """
     with open_bytes(path, name) as file:
         start = file.peek(4)[:4]
-        # A log that was emptied while its writer had it open begins with NUL bytes, and is not UTF-32.
-        encoding = json.detect_encoding(start) if any(start) else "utf-8"
+        if _UNMARKED.match(start):
+            raise Refusal(
+                f"{name} is not UTF-8, and has no BOM: it looks like UTF-16 or 32; save it as UTF-8"
+            )
+        encoding = next((one for mark, one in _BOMS.items() if start.startswith(mark)), "utf-8-sig")
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         yield io.TextIOWrapper(file, encoding, errors, newline="\n")
 

@@ -4,20 +4,23 @@ import hashlib
 import json
 import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from rollouts import registry
 from rollouts.errors import Refusal
-from rollouts.formats import Entry, Json, Problem, Source
+from rollouts.formats import Entry, Json, Problem, Source, run_file
+from rollouts.formats.unread import OTHER_FIELDS, UNREAD, UnreadReport
 from rollouts.importing import limits
 from rollouts.importing.figures import Figures, total_of
 from rollouts.importing.reading import Reader, detect
-from rollouts.importing.sources import files_in
+from rollouts.importing.sources import ARCHIVES, files_in
 from rollouts.importing.streams import PastLimit
+from rollouts.masking import mask
 
 LISTED_PROBLEMS = 1000
 """Of one file. The rest are counted."""
@@ -26,8 +29,12 @@ LISTED_PROBLEMS = 1000
 @dataclass
 class FileSurvey:
     reader: Reader
-    digest: str = ""
-    """Of the episodes rather than the bytes, so that a copy in another encoding is the same file."""
+    contents: str = ""
+    """A digest of its episodes and not its bytes, so that a copy in another encoding is the same file."""
+    twin: int = 0
+    """How many other trials before it, in the same import, came out exactly alike."""
+    copy_of: str = ""
+    """Another file of the import that it only repeats. Their episodes are stored once."""
     head: str = ""
     """The digest of its first episode alone."""
     episodes: int = 0
@@ -35,24 +42,37 @@ class FileSurvey:
     """Episodes that have a parent. No other figure counts them."""
     turns: int = 0
     tool_calls: int = 0
+    tool_errors: int = 0
     reward_sum: float | None = None
     problems: list[Problem] = field(default_factory=list)
     bad_records: int = 0
     figures: Figures = field(default_factory=Figures)
+    unread: UnreadReport = field(default_factory=UnreadReport)
 
     def add(self, found: Entry | Problem) -> None:
         if isinstance(found, Problem):
             self.bad_records += 1
             self.problems += [found] if self.bad_records <= LISTED_PROBLEMS else []
-        elif found.episode.parent:
+            return
+        self.unread.add(found.place, found.episode)
+        if found.episode.parent:
             self.subagents += 1
         else:
             self.episodes += 1
             self.turns += len(found.episode.turns)
             self.tool_calls += len(found.episode.tool_calls)
+            self.tool_errors += sum(call.error for call in found.episode.tool_calls)
             if (total := total_of(found.episode)) is not None:
                 self.reward_sum = math.fsum((self.reward_sum or 0, total))
             self.figures.add(found)
+
+    @property
+    def digest(self) -> str:
+        return (
+            hashlib.sha256(f"{self.contents} {self.twin}".encode()).hexdigest()
+            if self.twin
+            else self.contents
+        )
 
     @property
     def entries(self) -> int:
@@ -66,12 +86,17 @@ class FileSurvey:
         return digest.hexdigest()
 
     def report(self) -> Json:
-        counts = ("episodes", "turns", "tool_calls", "reward_sum", "subagents", "bad_records")
+        counts = ("episodes", "turns", "tool_calls", "tool_errors", "reward_sum", "subagents", "bad_records")
+        stages = self.figures.stages.items()
         return {
             "file": self.reader.source.name,
             "format": self.reader.name,
             **{name: getattr(self, name) for name in counts},
-            "problems": [str(problem) for problem in self.problems],
+            "train_episodes": sum(sums.episodes for (split, _), sums in stages if split == "train"),
+            "problems": [mask(str(problem)) for problem in self.problems],
+            "copy_of": self.copy_of or None,
+            "not_understood": self.unread.kinds,
+            "kept_fields": self.unread.kept_fields,
         }
 
 
@@ -101,7 +126,42 @@ def surveyed(given: Sequence[Source], note: Note = lambda activity: None) -> Ite
                 survey.files.append(_survey_file(detect(source), survey, note))
         if not survey.files:
             raise Refusal(f"there is nothing to import: {survey.left_out[0]}")
+        tell_twins_apart(survey.files)
         yield survey
+
+
+def tell_twins_apart(files: Sequence[FileSurvey]) -> None:
+    """Of files with the same episodes, mark the copies, and number those that are trials of their own."""
+    alike: dict[str, list[FileSurvey]] = defaultdict(list)
+    for file in files:
+        earlier = alike[file.contents]
+        if original := next((one for one in earlier if _is_copy(file, one)), None):
+            file.twin, file.copy_of = original.twin, original.reader.source.name
+        else:
+            file.twin, file.copy_of = 0 if _is_of_a_training(file) else len(earlier), ""
+            earlier.append(file)
+
+
+def _is_copy(file: FileSurvey, other: FileSurvey) -> bool:
+    """A trial can come out just as another did. But a step comes once, and a packed file is the same file."""
+    ours, theirs = file.reader, other.reader
+    if _is_of_a_training(file):
+        return ours.format.run_of(ours.source) == theirs.format.run_of(theirs.source)
+    paths = [one.source.path.resolve() for one in (ours, theirs)]
+    packed = [
+        any(part.endswith(ARCHIVES) for part in PurePath(one.source.name).parts) for one in (ours, theirs)
+    ]
+    return _unpacked(paths[0]) == _unpacked(paths[1]) or (
+        paths[0].name == paths[1].name and packed[0] != packed[1]
+    )
+
+
+def _is_of_a_training(file: FileSurvey) -> bool:
+    return file.reader.name == run_file.NAME or any(step is not None for _, step in file.figures.stages)
+
+
+def _unpacked(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix in (".gz", ".zst", ".bz2", ".xz") else path
 
 
 def survey_one(source: Source, note: Note) -> FileSurvey | None:
@@ -149,10 +209,12 @@ def _survey_file(reader: Reader, survey: Survey, note: Note) -> FileSurvey:
             raise PastLimit(f"{reader.source.name} is past the limit of {limits.EPISODES:,} episodes")
     if file.problems and not file.episodes:
         raise Refusal(f"{reader.source.name} has no good record; the first is {file.problems[0]}")
-    file.digest = digest.hexdigest()
+    file.contents = digest.hexdigest()
     return file
 
 
 def _fingerprint(entry: Entry) -> bytes:
-    episode = entry.episode.model_dump(exclude={"id", "parent"})
+    episode = entry.episode.model_dump(
+        exclude={"id": True, "parent": True, "metadata": {OTHER_FIELDS, UNREAD}}
+    )
     return json.dumps([episode, entry.task and entry.task.id, entry.group, entry.step, entry.split]).encode()

@@ -42,7 +42,7 @@ PACKINGS = {
     "bz2": bz2.compress,
     "xz": lambda data: lzma.compress(data, preset=0),
 }
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n"])
 SAVING = st.tuples(st.sampled_from(list(LAYOUTS)), LINE_ENDS, ENCODINGS, st.sampled_from(list(PACKINGS)))
 

@@ -8,7 +8,9 @@ from rollouts.detectors import FLAGGED
 from rollouts.episode import Finding
 from rollouts.errors import Refusal
 from rollouts.formats import Entry, Problem
+from rollouts.formats.unread import UnreadReport, described, unread_in
 from rollouts.importing.reading import read_file
+from rollouts.masking.episodes import mask_episode
 from rollouts.scanning import detectors_with, scan, suspicion
 from rollouts.text import printable
 from webapp.stack import say
@@ -16,11 +18,14 @@ from webapp.stack import say
 
 def scan_file(arguments: Namespace) -> None:
     detectors, counts = detectors_with({}), Counter[str]()
+    unread = UnreadReport()
     for entry in read_file(arguments.file):
         if isinstance(entry, Problem):
             counts["bad"] += 1
             say(printable(f"Left out {entry}"))
             continue
+        entry.episode = mask_episode(entry.episode)
+        unread.add(entry.place, entry.episode)
         findings, failures = scan(entry.episode, detectors)
         for name, cause in failures.items():
             say(printable(f"The detector {name} failed on {entry.id}: {cause}"))
@@ -32,13 +37,17 @@ def scan_file(arguments: Namespace) -> None:
             print(_as_text(entry, findings))
     if not counts["episodes"]:
         raise Refusal(f"{arguments.file} has no episode that can be read")
+    for kind in unread.kinds:
+        say(printable(described(kind)))
     left_out = f" Bad records left out: {counts['bad']:,}." if counts["bad"] else ""
     say(f"Flagged {counts['flagged']:,} of {counts['episodes']:,} episodes.{left_out}")
 
 
 def _as_json(entry: Entry, findings: list[Finding], failures: dict[str, str]) -> str:
     line = {"id": entry.id, "score": suspicion(findings), "findings": [one.model_dump() for one in findings]}
-    return json.dumps(line | ({"failures": failures} if failures else {}))
+    unread = [{"place": one.within(entry.place), "what": one.what} for one in unread_in(entry.episode)]
+    others = {"failures": failures, "not_understood": unread}
+    return json.dumps(line | {key: value for key, value in others.items() if value})
 
 
 def _as_text(entry: Entry, findings: list[Finding]) -> str:

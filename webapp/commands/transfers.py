@@ -12,6 +12,7 @@ from uuid import UUID
 
 from rollouts.errors import Refusal
 from rollouts.formats import Json, Source
+from rollouts.formats.unread import described, merged
 from rollouts.importing.survey import Survey, surveyed
 from rollouts.text import printable
 from webapp.stack import say
@@ -45,8 +46,7 @@ def import_files(arguments: Namespace) -> None:
         for reason in survey.left_out:
             say(f"Passed over: {printable(reason)}")
         if arguments.dry_run:
-            for file in survey.files:
-                _print(file.report(), arguments.json)
+            _print_all([file.report() for file in survey.files], arguments.json)
         else:
             _store(survey, arguments, narrate)
 
@@ -62,8 +62,7 @@ def _store(survey: Survey, arguments: Namespace, narrate: _Narrator) -> None:
 
         admin, experiment = local_admin(), checked_name("experiment", arguments.experiment)
         results = import_surveyed(_project(arguments.project), admin, survey, Progress(narrate), experiment)
-        for report in reports(survey, results):
-            _print(report, arguments.json)
+        _print_all(reports(survey, results), arguments.json)
         for one in results:
             _announce(one)
 
@@ -84,26 +83,30 @@ def _follow(given: list[Source], arguments: Namespace, narrate: _Narrator) -> No
         for source in given:
             say(printable(f"Following {source.name}{'' if source.path.exists() else ', once it exists'}."))
         say("Stop with Ctrl-C.")
+        told: set[str] = set()
         with suppress(KeyboardInterrupt):
             while True:
-                _catch_up(follower, narrate)
+                _catch_up(follower, narrate, told)
         # The interrupt may have come in the middle of a query or a commit, so that connection is not trusted.
         connections.close_all()
         del connections["default"]
         follower.stop()
     for reason in follower.growing.left_out:
         say(f"Passed over: {printable(reason)}")
-    for file in follower.growing.files:
-        _print(file.report(), arguments.json)
+    _print_all([file.report() for file in follower.growing.files], arguments.json)
 
 
-def _catch_up(follower: "Follower", narrate: _Narrator) -> None:
+def _catch_up(follower: "Follower", narrate: _Narrator, told: set[str]) -> None:
     from django.db import InterfaceError, OperationalError, connection
 
     began = time.monotonic()
     try:
         for one in follower.catch_up(narrate):
             _announce(one)
+            for kind in merged(file.report() for file in one.files):
+                if kind["what"] not in told:
+                    told.add(kind["what"])
+                    say(printable(described(kind)))
     except (InterfaceError, OperationalError):
         narrate("The database is away. Trying again ...")
         connection.close()
@@ -132,11 +135,20 @@ def _project(wanted: str | None) -> "Project":
     return found[0]
 
 
+def _print_all(reports: list[Json], as_json: bool) -> None:
+    for report in reports:
+        _print(report, as_json)
+    for kind in merged(reports):
+        say(printable(described(kind)))
+
+
 def _print(report: Json, as_json: bool) -> None:
     for problem in report["problems"]:
         say(printable(f"{report['file']}, {problem}"))
     if unlisted := report["bad_records"] - len(report["problems"]):
         say(printable(f"{report['file']}: {unlisted:,} more bad records"))
+    if report["copy_of"]:
+        say(printable(f"{report['file']} is a copy of {report['copy_of']}, and adds nothing"))
     reward = "no rewards" if report["reward_sum"] is None else f"rewards summing to {report['reward_sum']:g}"
     bad = f"; {report['bad_records']:,} bad record(s) left out" if report["bad_records"] else ""
     counts = "{file}: {format}, {episodes:,} episodes, {turns:,} turns, {tool_calls:,} tool calls"

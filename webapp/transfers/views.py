@@ -6,6 +6,7 @@ from django.http import Http404, HttpResponse, StreamingHttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_GET, require_http_methods, require_POST
 
+from rollouts.formats.unread import merged
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Role
 from webapp.jobs import actions as jobs
@@ -45,6 +46,8 @@ def show_import(request: UserRequest, import_id: UUID) -> HttpResponse:
         "project": upload.project,
         "upload": upload,
         "job": upload.job,
+        "unread": merged(upload.files),
+        "kept_fields": sorted({name for file in upload.files for name in file.get("kept_fields", ())}),
         "ended": upload.job.status in ENDED,
     }
     return render(request, f"transfers/import.html{'#state' if is_htmx(request) else ''}", context)

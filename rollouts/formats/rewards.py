@@ -1,0 +1,123 @@
+"""Reads a reward in any of its shapes, as the logging client does: a number, by name, or by turn."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rollouts.credit import rewards_of
+from rollouts.episode import Advantage, Episode, Score, ScoreRole
+from rollouts.formats import Json
+from rollouts.formats.fields import SOURCE, Fields, advantages_of, decoded, number_of, score_of, snake_case
+from rollouts.formats.unread import Unread, keep, keep_bookkeeping, quoted
+
+TOTALS = ("reward", "total_reward", "final_reward", "episode_reward", "reward_total", "episode_return")
+_TOTAL_AMONG_PARTS = (*TOTALS, "total", "sum", "overall", "final")
+_WORDS = (
+    "reason",
+    "reasons",
+    "reasoning",
+    "explanation",
+    "feedback",
+    "comment",
+    "details",
+    "metadata",
+    "info",
+)
+
+
+def pay(episode: Episode, value: Any, place: str = "reward", weights: Json | None = None) -> None:
+    """Give an episode the reward that its record names.
+
+    If its turns have rewards already, this is their total. Where they add up to another, they become metrics.
+    """
+    reader, turns = _Reader(place, len(episode.turns), weights or {}), len(episode.turns)
+    name = "turn_reward" if isinstance(value := decoded(value), list) and len(value) > 1 else "reward"
+    scores = list(reader.scores(name, value, None))
+    total, by_turn = rewards_of(scores, turns), rewards_of(episode.scores, turns)
+    if total and by_turn and math.isclose(total.total, by_turn.total, abs_tol=1e-6):
+        scores = [one for one in map(_as_metric, scores) if one.name not in ("reward", "turn_reward")]
+    elif scores and is_paid(episode):
+        keep(episode, Unread(place, "rewards by turn that do not add up to the total, which become metrics"))
+        taken = {(one.name, one.turn) for one in scores}
+        episode.scores = [_as_metric(one) for one in episode.scores if (one.name, one.turn) not in taken]
+    episode.scores = [*scores, *episode.scores]
+    keep(episode, *reader.unread)
+    keep_bookkeeping(episode, {place: reader.words})
+
+
+def credit(episode: Episode, value: Any, place: str) -> None:
+    """Give an episode the advantage that its record names: one number, or one for each turn."""
+    numbers = [number_of(one) for one in value] if isinstance(value := decoded(value), list) else []
+    if len(numbers) == len(episode.turns) and all(one is not None and math.isfinite(one) for one in numbers):
+        episode.advantages = [
+            Advantage(turn=turn, value=one or 0, estimator="by turn", origin="imported")
+            for turn, one in enumerate(numbers)
+        ]
+    episode.advantages = episode.advantages or advantages_of(episode, value)
+    if not episode.advantages and number_of(value) is None and value != []:
+        keep(episode, Unread(place, "an advantage that is neither a number nor one for each turn", value))
+
+
+def turn_rewards(value: Any, turn: int, place: str) -> tuple[list[Score], list[Unread]]:
+    """Read the reward that stands on one message."""
+    reader = _Reader(place, 0, {})
+    scores = list(reader.scores("turn_reward", decoded(value), turn))
+    words = [Unread(place, "words beside a turn's reward", reader.words)] if reader.words else []
+    return scores, reader.unread + words
+
+
+def is_paid(episode: Episode) -> bool:
+    return any(score.role == "reward" for score in episode.scores)
+
+
+def _as_metric(score: Score) -> Score:
+    return score.model_copy(update={"role": "metric"}) if score.role == "reward" else score
+
+
+class _Reader:
+    def __init__(self, place: str, turns: int, weights: Json) -> None:
+        self._place, self._turns, self._weights = place, turns, weights
+        self.unread: list[Unread] = []
+        self.words: Json = {}
+
+    def scores(self, name: str, value: Any, turn: int | None) -> Iterator[Score]:
+        if not isinstance(value, dict):
+            yield from self._named(name, value, turn, "reward")
+            return
+        given = Fields(value)
+        self.words |= {key: given.rest.pop(key) for key in value if _is_words(key, value[key])}
+        if (total := given.take(*_TOTAL_AMONG_PARTS)) is not None:
+            yield from self._named(name, total, turn, "reward")
+        for key, part in value.items():
+            if key in given.rest:
+                yield from self._named(key, part, turn, "reward" if total is None else "metric")
+            elif part is None and total is None:
+                yield Score(name=key, value=None, turn=turn, status="not_applicable", source=SOURCE)
+
+    def _named(self, name: str, value: Any, turn: int | None, role: ScoreRole) -> Iterator[Score]:
+        weight = self._weights.get(name, 1)
+        if isinstance(value, dict):
+            given = Fields(value)
+            if given.key("score", "value", "reward"):
+                value, weight = given.take("score", "value", "reward"), given.rest.pop("weight", weight)
+                self.words |= {name: given.rest} if given.rest else {}
+            else:
+                for key, part in value.items():
+                    yield from self._named(f"{name}/{key}", part, turn, role)
+                return
+        if isinstance(value, list) and turn is None and len(value) == self._turns:
+            for index, one in enumerate(value):
+                yield from self._named(name, one, index, role)
+            return
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if value is not None and number_of(value) is None:
+            shape = "a list without one value for each turn" if isinstance(value, list) else "no number"
+            what = f"the reward {quoted(name)}, which is {shape} and counts as failed"
+            self.unread.append(Unread(self._place, what, value))
+        number = number_of(weight)
+        yield from score_of(name, value, role, turn=turn, weight=1 if number is None else number)
+
+
+def _is_words(key: str, value: Any) -> bool:
+    return snake_case(key) in _WORDS and isinstance(value, str | list | dict) and number_of(value) is None

@@ -1,0 +1,136 @@
+"""Finds the tool calls and results that a file has only as text, in the markup that the model wrote."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+
+from rollouts.formats import Json
+from rollouts.formats.content import Content, Result
+from rollouts.formats.fields import as_text, decoded, listed_of
+from rollouts.formats.messages import Said
+from rollouts.formats.unread import Unread, quoted
+
+_JSON = r"""\s*+\{(?>(?:"(?>(?:[^"\\]|\\.)*)"|[^"<\\])*)"""
+"""An object whose strings may hold tags of their own."""
+_CALL = re.compile(
+    rf"<tool_call>(?P<tagged>{_JSON}(?=</tool_call>)|.*?)(?:</tool_call>|(?=<tool_call>)|\Z)"
+    r"|(?P<xml><function=[\w.-]{1,99}>.*?(?:</function>|\Z))"
+    r"|(?P<invoked><invoke name=\"[\w.-]{1,99}\">.*?(?:</invoke>|\Z))"
+    r"|(?:\[TOOL_CALLS\]|<\|python_tag\|>)(?P<marked>.*?)(?=\[TOOL_CALLS\]|<\|eo[mt]_id\|>|</s>|\Z)",
+    re.DOTALL,
+)
+_BARE_CALL = re.compile(r'\s*+\[?\s*+\{\s*+"name":\s*+"[\w.-]++",\s*+"(arguments|parameters)":')
+_AROUND_CALLS = re.compile("</?function_calls>")
+_OPENS_AS_CALL = re.compile(r"\s*+([{\[<]|[\w.-]++\s*+[{\[<(])")
+_NAME = re.compile(
+    r"""(?:["']name["']\s*:\s*["']|<function=|<invoke name="|\A\s*+(?=[\w.-]++\s*+[{\[<]))([\w.-]+)"""
+)
+_PARAMETER = re.compile(
+    r"""(?:<parameter(?:=| name=")([\w.-]{1,99})"?>|<arg_key>([\w.-]{1,99})</arg_key>\s*+<arg_value>)"""
+    r"\n?(.*?)\n?(?:</parameter>|</arg_value>|\Z)",
+    re.DOTALL,
+)
+_RESULT = re.compile(r"<tool_(?:response|result)>(.*?)(?:</tool_(?:response|result)>|\Z)", re.DOTALL)
+_OBSERVED = re.compile(r"\s*+(OBSERVATION:|EXECUTION RESULT of|<function_results>)", re.IGNORECASE)
+_MARKUP = re.compile(
+    r"<(?:\w{1,20}:)?(?:tool_?calls?|tool_use|tool_code|function_calls?|functioncall|use_mcp_tool)>"
+    r"|<[|｜]tool[_▁]calls?[\w▁]{0,20}[|｜]?>|<start_function_call>|<function=|<invoke name=|\[TOOL_CALLS\]"
+    r"|<\|python_tag\|>|\bto=functions\.|^Action Input:|^```tool_code",
+    re.MULTILINE | re.IGNORECASE,
+)
+
+
+def read_text_calls(conversation: Sequence[Said], *, as_calls: bool) -> None:
+    """Move calls and results out of the messages' text. Markup that is left there is reported.
+
+    Where the file has calls of its own, markup that got no result is a call that its harness did not take.
+    """
+    structured = any(one.content.calls for one in conversation)
+    called = False
+    for said, following in zip_longest(conversation, conversation[1:]):
+        content = said.content
+        if said.role != "assistant":
+            if called and said.role != "system":
+                _take_results(content)
+            continue
+        called = bool(content.calls)
+        if not called:
+            answered = following is not None and _answers(following)
+            if as_calls and (answered or not structured):
+                called = _take_calls(content, answered)
+            if called and following and following.role == "user" and _OBSERVED.match(following.content.text):
+                following.content.results.append(Result("", "", following.content.text))
+                following.content.texts = []
+            if not called and (markup := _MARKUP.search(_spoken(content.text)[1])):
+                what = f"the markup {quoted(markup[0])}, which is left as text and counts as no call"
+                content.unread.append(Unread(content.place, what))
+
+
+def _answers(said: Said) -> bool:
+    return bool(said.content.results) or (
+        said.role != "assistant" and bool(_RESULT.search(said.content.text))
+    )
+
+
+def _spoken(text: str) -> tuple[str, str]:
+    """Its thought, if a template opened that or it was never closed, and the rest. A thought is no act."""
+    thought, closing, rest = text.partition("</think>")
+    if closing:
+        return thought + closing, rest
+    return (text, "") if text.lstrip().startswith("<think>") else ("", text)
+
+
+def _take_calls(content: Content, answered: bool) -> bool:
+    thought, text = _spoken(content.text)
+    if answered and _BARE_CALL.match(text):  # Llama's, once its special token is gone
+        text = f"<|python_tag|>{text}"
+    left, position, fences = [thought], 0, 0
+    for found in _CALL.finditer(text):
+        before, body = text[position : found.start()], found[found.lastgroup or 0]
+        fences += before.count("```")
+        shown_as_code = fences % 2 or before.endswith("`")
+        if answered or (_OPENS_AS_CALL.match(body) and not shown_as_code):
+            left.append(before)
+            for call in _calls_in(body):
+                content.add_call(call, f"{content.place}, call {len(content.calls) + 1}")
+        else:
+            left.append(before + found[0])
+            fences += found[0].count("```")
+        position = found.end()
+    if content.calls:
+        content.texts = [_AROUND_CALLS.sub("", "".join([*left, text[position:]])).strip()]
+    return bool(content.calls)
+
+
+def _calls_in(body: str) -> Iterator[Json]:
+    """One that cannot be parsed keeps all its text as the arguments."""
+    listed = listed_of(body)
+    if listed and all(isinstance(one, dict) and ("name" in one or "function" in one) for one in listed):
+        yield from listed
+        return
+    name = _NAME.search(body)
+    arguments = {named or keyed: value for named, keyed, value in _PARAMETER.findall(body)}
+    rest = body[name.end() :].removeprefix("[ARGS]").removeprefix(">") if name else ""
+    rest = rest.strip().removesuffix("</function>")
+    inline = {} if name and not rest else decoded(rest)
+    arguments = arguments or (inline if isinstance(inline, dict) else body.strip())
+    yield {"name": name[1] if name else "", "arguments": arguments}
+
+
+def _take_results(content: Content) -> None:
+    """They stand in the user's message, or several in one of a tool's."""
+    if not content.results and (found := _RESULT.findall(content.text)):
+        content.results = list(map(_result, found))
+        content.texts = [_RESULT.sub("", content.text).strip()]
+    elif len(content.results) == 1 and not (only := content.results[0]).call_id:
+        found = _RESULT.findall(only.text)
+        if found and not _RESULT.sub("", only.text).strip():
+            content.results = list(map(_result, found))
+            for result in content.results:
+                result.name, result.failed = result.name or only.name, only.failed
+
+
+def _result(body: str) -> Result:
+    named = decoded(body)
+    name = named["name"] if isinstance(named, dict) and {"name", "content"} <= named.keys() else ""
+    return Result("", as_text(name), body.strip("\n"))
