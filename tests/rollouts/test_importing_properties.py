@@ -110,7 +110,7 @@ def test_a_file_has_the_same_counts_and_digest_however_it_is_saved(tmp_path, sen
     turns = [turn for one in sent for turn in one.turns]
     with surveyed([saved(tmp_path / "plain", rows), saved(tmp_path / "other", rows, *saving)]) as survey:
         plain, other = survey.files
-    assert (other.digest, other.problems) == (plain.digest, [])
+    assert (other.contents, other.problems) == (plain.contents, [])
     assert (other.episodes, other.turns) == (len(sent), len(turns))
     assert other.tool_calls == sum(len(turn.tool_calls) for turn in turns)
     assert other.reward_sum == (pytest.approx(sum(paid)) if paid else None)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.web import text_of
+from tests.support.web import bytes_of, text_of
 from tests.webapp.test_imports import uploaded
 from webapp.transfers.importing import import_file
 
@@ -39,7 +39,7 @@ def test_a_download_imports_with_its_errors_and_scores(page, project, user, tmp_
     record = {"messages": messages, "reward": {"right": 1, "call": [0.5, 0]}, "step": 3, "split": "val"}
     (tmp_path / "first").write_text(json.dumps(record | {"stop_reason": "turn_limit", "success": True}))
     (first,) = import_file(project, user, tmp_path / "first")
-    (tmp_path / "second").write_bytes(b"".join(page.get(f"/runs/{first.id}/episodes.{kind}")))
+    (tmp_path / "second").write_bytes(bytes_of(page.get(f"/runs/{first.id}/episodes.{kind}")))
     (second,) = import_file(project, user, tmp_path / "second")
     assert second != first
     columns = ("error_count", "reward", "step", "split", "stop_reason", "score_totals__success")

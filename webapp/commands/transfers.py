@@ -119,8 +119,10 @@ def _catch_up(follower: "Follower", narrate: _Narrator, told: set[str]) -> None:
 def _announce(one: "Imported") -> None:
     from webapp.stack.supervisor import site_url
 
-    added = f"added {one.added:,} episode(s)" if one.added else "it is already there"
-    say(f"{printable(one.run.name)}: {added}. {site_url()}{one.run.get_absolute_url()}")
+    done = [f"added {one.added:,} episode(s)"] if one.added else []
+    done += [f"brought up to date: {', '.join(one.updated)}"] if one.updated else []
+    said = printable(f"{one.run.name}: {'; '.join(done) or 'it is already there'}")
+    say(f"{said}. {site_url()}{one.run.get_absolute_url()}")
 
 
 def _project(wanted: str | None) -> "Project":

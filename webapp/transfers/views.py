@@ -46,6 +46,7 @@ def show_import(request: UserRequest, import_id: UUID) -> HttpResponse:
         "project": upload.project,
         "upload": upload,
         "job": upload.job,
+        "updated": [one for file in upload.files for one in file.get("updated", ())],
         "unread": merged(upload.files),
         "kept_fields": sorted({name for file in upload.files for name in file.get("kept_fields", ())}),
         "ended": upload.job.status in ENDED,
