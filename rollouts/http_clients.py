@@ -22,11 +22,14 @@ class TooLarge(Exception):
 def client_for(
     url: str, headers: Mapping[str, str], timeout: httpx.Timeout, limits: httpx.Limits
 ) -> httpx.Client:
+    verify, outward = certificates_for(url), not is_local(url)
+    return httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=outward, verify=verify)
+
+
+def certificates_for(url: str) -> ssl.SSLContext:
     # A server on a private network is the likeliest to need the certificates that the environment names.
-    outward = not is_local(url)
-    names = ("SSL_CERT_FILE", "SSL_CERT_DIR") if outward or httpx.URL(url).scheme == "https" else ()
-    context = _ssl_context(*map(os.environ.get, names))
-    return httpx.Client(headers=headers, timeout=timeout, limits=limits, trust_env=outward, verify=context)
+    named = not is_local(url) or httpx.URL(url).scheme == "https"
+    return _ssl_context(*map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR") if named else ()))
 
 
 def fetch(client: httpx.Client, method: str, url: str, **body: Any) -> httpx.Response:

@@ -35,7 +35,7 @@ def main() -> int:
         assignment = Assignment.model_validate_json(_read_line())
         heard = (pausing, inbox, assignment.silence_seconds)
         threading.Thread(target=_listen, args=heard, daemon=True).start()
-        paused = _work(assignment, emit, pausing, inbox)
+        ending = _work(assignment, emit, pausing, inbox)
     except Refusal as refusal:
         emit(Failed(cause=str(refusal), refused=True))
         return 2
@@ -43,13 +43,13 @@ def main() -> int:
         traceback.print_exc()
         emit(Failed(cause=describe(error)))
         return 1
-    emit(paused or Finished(peak_memory_mb=peak_memory_mb()))
+    emit(ending or Finished(peak_memory_mb=peak_memory_mb()))
     return 0
 
 
 def _work(
     assignment: Assignment, emit: Emit, pausing: threading.Event, inbox: queue.SimpleQueue[Control]
-) -> Paused | None:
+) -> Paused | Failed | None:
     """Imported only now: torch takes seconds, and the parent may die meanwhile."""
     if isinstance(assignment.config, EvaluationConfig):
         from trainer.evaluation import evaluate

@@ -43,13 +43,16 @@ class _Pause(Exception):
 
 def evaluate(
     assignment: events.Assignment, emit: events.Emit, wants_pause: Callable[[], bool] = lambda: False
-) -> events.Paused | None:
+) -> events.Paused | events.Failed | None:
+    """Play every condition. Returns `Paused` if it stopped early, or `Failed` if a model never answered."""
     with contextlib.ExitStack() as resources:
+        evaluator, paused = Evaluator(assignment, emit, resources), None
         try:
-            Evaluator(assignment, emit, resources).run(wants_pause)
+            evaluator.run(wants_pause)
         except _Pause as pause:
-            return events.Paused(cause=str(pause))
-    return None
+            if not (paused := events.Paused(cause=str(pause))).cause:
+                return paused
+        return events.Failed(cause=cause) if (cause := evaluator.failure()) else paused
 
 
 class Evaluator:
@@ -66,10 +69,13 @@ class Evaluator:
         self._tasks = held_out_tasks(self._environment.tasks(self._settings.split), self._settings.tasks)
         self._saved = read_manifest(assignment.resume_from) if assignment.resume_from else None
         endpoints, judges = assignment.services.endpoints, self._config.judges.values()
-        self._panel = Panel(judges, endpoints, self._load_judge, self._config.judging, assignment.spent)
+        self._panel = Panel(
+            judges, endpoints, self._load_judge, self._config.judging, assignment.spent, self._warn
+        )
         resources.callback(self._panel.close)
         self._endpoints = {name: self._connect(name, resources) for name in endpoints}
         self._loaded: tuple[str, Actor] | None = None
+        self._system: dict[str, str] = {}
 
     def run(self, wants_pause: Callable[[], bool]) -> None:
         conditions = conditions_of(list(self._policies), self._settings, self._config.strategies)
@@ -94,6 +100,11 @@ class Evaluator:
                 self._emit(events.GroupsScored(groups=[group]))
             left -= len(tasks)
             del arena  # it holds the model, which must be gone before the next is loaded
+
+    def failure(self) -> str:
+        """Why it has failed, if every call of some endpoint or judge has; or nothing."""
+        causes = [actor.failure() for actor in self._endpoints.values()]
+        return next(filter(None, causes), self._panel.failure())
 
     @cached_property
     def _policies(self) -> dict[str, Path | None]:
@@ -142,6 +153,7 @@ class Evaluator:
         )
         groups = arena.play(tasks, strategy, self._attempts(condition))
         self._feed.flush()
+        self._record_temperature()
         episodes = [episode for group in groups for episode in group.episodes]
         broken = [one for one in episodes if one.stop_reason is StopReason.ERROR]
         if trouble := self._panel.trouble():
@@ -152,6 +164,13 @@ class Evaluator:
                 f"{len(broken)} of {len(episodes)} episodes could not be played. The last cause: {cause}"
             )
         return groups
+
+    def _record_temperature(self) -> None:
+        """Say among the run's details if the endpoint turned its temperature down."""
+        actor = self._endpoints.get(self._settings.endpoint)
+        if actor and "temperature" in actor.client.form.dropped and "temperature" not in self._system:
+            self._system["temperature"] = "the model's own, since it takes no other"
+            self._emit(events.Started(system=self._system))
 
     @cached_property
     def _examples(self) -> list[Demonstration]:
@@ -201,9 +220,8 @@ class Evaluator:
     def _load(self, policy: str) -> Actor:
         system = {"turnlens": turnlens.__version__}
         if name := self._settings.endpoint:
-            self._emit(
-                events.Started(system=system | {"endpoint": name, "model": self._endpoints[name].client.name})
-            )
+            self._system = system | {"endpoint": name, "model": self._endpoints[name].client.name}
+            self._emit(events.Started(system=self._system))
             return self._endpoints[name]
         with loading():
             from trainer.local_actor import LocalActor
@@ -227,7 +245,7 @@ class Evaluator:
 
     def _connect(self, name: str, resources: contextlib.ExitStack) -> EndpointActor:
         client = resources.enter_context(
-            contextlib.closing(EndpointClient(self._assignment.services.endpoints[name]))
+            contextlib.closing(EndpointClient(self._assignment.services.endpoints[name], self._panel.budget))
         )
         return EndpointActor(
             name=name,
@@ -235,12 +253,15 @@ class Evaluator:
             dialect=TagDialect(self._environment.final_tags)
             if self._settings.tool_tags
             else FUNCTION_CALLING,
-            budget=self._panel.budget,
             max_tokens=self._config.sampling.max_new_tokens,
             temperature=self._settings.temperature,
             report=lambda tally: self._report([tally]),
             on_turn=lambda play: self._feed.add(play.group, play.playthrough.episode),
+            warn=self._warn,
         )
+
+    def _warn(self, line: str) -> None:
+        self._emit(events.Log(text=line))
 
     def _report(self, tallies: list[Tally]) -> None:
         if tallies:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollouts.endpoints import Prompt, Reply, TooLong, Unanswered
+from rollouts.endpoints import Notify, Prompt, Reply, TooLong, Unanswered
 from rollouts.errors import Refusal
 
 _PATIENCE = 0.5
@@ -48,10 +48,7 @@ class JudgeProcess:
     def has_died(self) -> bool:
         return self._child.poll() is not None
 
-    def most_cost(self, prompt: Prompt) -> float:
-        return 0
-
-    def ask(self, prompt: Prompt) -> Reply:
+    def ask(self, prompt: Prompt, notify: Notify | None = None) -> Reply:
         assert self._child.stdin
         request = {"system": prompt.system, "text": prompt.text, "options": list(prompt.options)}
         line = json.dumps(request | {"max_tokens": prompt.max_tokens}).encode() + b"\n"

@@ -8,7 +8,7 @@ from rollouts.episode import Group
 from rollouts.judging.panel import Docket, Panel
 from rollouts.judging.tally import Tally
 from trainer.curriculum import Draw
-from trainer.events import Assignment, Emit, Judged
+from trainer.events import Assignment, Emit, Failed, Judged, Log, Paused
 from trainer.local_judge import load_judge
 from trainer.ranks import Ranks
 
@@ -26,6 +26,7 @@ class Judges:
                 lambda name: load_judge(name, services.model_folders.get(name), emit, device),
                 config.judging,
                 assignment.spent,
+                warn=lambda line: emit(Log(text=line)),
             )
 
     def score(self, draws: Sequence[Draw], groups: Sequence[Group]) -> None:
@@ -45,6 +46,11 @@ class Judges:
     def trouble(self) -> str:
         """Why the run should pause, or nothing."""
         return self._ranks.from_main(self._panel.trouble() if self._panel else "") if self._any else ""
+
+    def ending(self, otherwise: Paused | None = None) -> Paused | Failed | None:
+        """How a run that stops here ends: it has failed if every call of some judge has."""
+        cause = self._ranks.from_main(self._panel.failure() if self._panel else "") if self._any else ""
+        return Failed(cause=cause) if cause else otherwise
 
     def close(self) -> None:
         if self._panel:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from rollouts.endpoints import Prompt, Reply, TooLong, Unanswered
+from rollouts.endpoints import Notify, Prompt, Reply, TooLong, Unanswered
 from rollouts.episode import Message
 from trainer.chat import Chat
 from trainer.events import Emit
@@ -44,10 +44,7 @@ class LocalJudge:
         self._lock = threading.Lock()
         self._seen: tuple[list[int], Any] = [], None
 
-    def most_cost(self, prompt: Prompt) -> float:
-        return 0
-
-    def ask(self, prompt: Prompt) -> Reply:
+    def ask(self, prompt: Prompt, notify: Notify | None = None) -> Reply:
         ids = self._chat.opening(
             [Message(role="system", content=prompt.system), Message(role="user", content=prompt.text)], ()
         )

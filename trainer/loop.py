@@ -21,6 +21,7 @@ from trainer.events import (
     CheckpointSaved,
     Emit,
     EvalDone,
+    Failed,
     GroupsScored,
     Paused,
     Progress,
@@ -39,19 +40,19 @@ _EPISODES_IN_EVENT = 64
 
 def train(
     assignment: Assignment, emit: Emit, wants_pause: Callable[[], bool] = lambda: False, inbox: Inbox = list
-) -> Paused | None:
-    """Says so if it paused before the end."""
+) -> Paused | Failed | None:
+    """Run GRPO to the last step. Returns `Paused` if it stops early, `Failed` if a judge never answers."""
     config, rig = assignment.config, Rig(assignment, emit)
     warmed_up = rig.prepare_weights()
     with contextlib.ExitStack() as resources:
         training = Training(rig, resources, inbox)
         if assignment.trial:
             training.try_out()
-            return None
+            return rig.judges.ending()
         if assignment.resume_from is None or assignment.forked:
             training.evaluate(training.version)
         if trouble := rig.judges.trouble():
-            return Paused(cause=trouble)
+            return rig.judges.ending(Paused(cause=trouble))
         if warmed_up:
             training.save(0)
         for step in range(training.version + 1, config.steps + 1):
@@ -64,8 +65,8 @@ def train(
             if pausing or is_due(step, config.checkpoints.every, config.steps):
                 training.save(step)
             if pausing:
-                return Paused(cause=trouble)
-    return None
+                return rig.judges.ending(Paused(cause=trouble)) if trouble else Paused()
+        return rig.judges.ending()
 
 
 class Training:

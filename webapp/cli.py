@@ -137,10 +137,16 @@ def _add_servers(commands: Any) -> None:
         endpoint.add_argument(flag, type=float, required=True, metavar="DOLLARS", help="for a million tokens")
     endpoint.add_argument("--concurrency", type=int, metavar="N", help="default: 8")
     endpoint.add_argument("--requests-per-minute", type=int, metavar="N", help="default: no limit")
-    endpoint.add_argument("--timeout-seconds", type=float, metavar="N", help="of a request (default: 120)")
+    endpoint.add_argument("--timeout-seconds", type=float, metavar="N", help="of a request (default: 600)")
     endpoint.add_argument("--retries", type=int, metavar="N", help="default: 8")
     endpoint.add_argument(
-        "--options", type=_json, metavar="JSON", help='added to each request, such as {"temperature": 0}'
+        "--reasoning-tokens",
+        type=int,
+        metavar="N",
+        help="the most room to reason in a reply (default: 32768)",
+    )
+    endpoint.add_argument(
+        "--options", type=_json, metavar="JSON", help='added to each request: {"reasoning_effort": "low"}'
     )
 
     served = _server_kind(

@@ -1,8 +1,8 @@
 """Models that are asked over HTTP: what one is, and what goes to it and comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -15,7 +15,7 @@ _OURS = {"model", "messages", "system", "tools", "max_tokens", "max_completion_t
 
 class Endpoint(Settings):
     api: Literal["openai", "anthropic"] = "openai"
-    """openai is any server of /chat/completions, vLLM too."""
+    """openai is any server of /chat/completions or /responses, vLLM too."""
     url: Url
     """Such as https://api.openai.com/v1, https://api.anthropic.com or http://127.0.0.1:8001/v1."""
     model: str = Field(min_length=1, max_length=500)
@@ -30,12 +30,14 @@ class Endpoint(Settings):
     """Requests that one job has open at once."""
     requests_per_minute: int = Field(0, ge=0)
     """Of one job, evenly spaced. 0 is no limit."""
-    timeout_seconds: float = Field(120.0, gt=0, le=3600)
+    timeout_seconds: float = Field(600.0, gt=0, le=3600)
     """For one request."""
     retries: int = Field(8, ge=0, le=100)
     """Further tries after an error that may pass. Eight wait about three minutes in all."""
+    reasoning_tokens: int = Field(32_768, ge=0, le=1_000_000)
+    """The most that is added to a reply's limit for a model that needs room to reason."""
     options: dict[str, JsonValue] = {}
-    """Added to each request, such as {"temperature": 0} or {"reasoning_effort": "low"}."""
+    """Added to each request, such as {"reasoning_effort": "low"}."""
 
     @field_validator("options")
     @classmethod
@@ -44,14 +46,14 @@ class Endpoint(Settings):
             raise ValueError(f"{min(taken)} is set by Turnlens")
         return options
 
-    def cost(self, input_tokens: int, output_tokens: int) -> float:
-        return (input_tokens * self.input_price + output_tokens * self.output_price) / 1e6
-
 
 class Call(Record):
     id: str
     name: str
     arguments: str
+
+
+Stop = Literal["finished", "limit", "refusal", "void"]
 
 
 class Reply(Record):
@@ -60,8 +62,10 @@ class Reply(Record):
     calls: list[Call] = []
     message: JsonValue = None
     """As the provider sent it, to be sent back unchanged with the results of its calls."""
+    stop: Stop = "finished"
+    """Only the calls of a finished reply may be run. A void one is to be discarded."""
     unfinished: str = ""
-    """Why it is not a whole reply, if it is not."""
+    """Why it is not finished, in words."""
     probabilities: dict[str, float] = {}
     """Of each of the prompt's options, from a model that is not asked to write."""
     input_tokens: int = Field(0, ge=0, lt=2**31)
@@ -83,22 +87,38 @@ class Prompt:
     temperature: float | None = None
 
 
+@dataclass(frozen=True)
+class Notice:
+    """What a caller hears while it waits: a try that gave no reply, a long silence, or a changed request."""
+
+    line: str = ""
+    """For a log. It is empty if much the same was said a moment ago."""
+    failure: str = ""
+    """The cause, if a try failed."""
+    cost: float = 0
+    """Of that try. It is no part of the reply's cost."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+Notify = Callable[[Notice], None]
+
+
 class Unanswered(Exception):
     """A model gave no usable reply."""
 
 
-class TooLong(Unanswered):
+class Unusable(Unanswered):
+    """The model was reached and gave nothing of use, perhaps because of what the prompt holds."""
+
+
+class Rejected(Unusable):
+    """The server will not take this request."""
+
+
+class TooLong(Rejected):
     """The prompt does not fit in the model's context."""
 
 
-class Api(Protocol):
-    """One provider's wire format."""
-
-    def url(self, base: str) -> str: ...
-
-    def headers(self, key: str) -> dict[str, str]: ...
-
-    def body(self, prompt: Prompt) -> dict[str, Any]: ...
-
-    def reply(self, answer: Any) -> Reply:
-        """May raise whatever indexing into the wrong shape raises."""
+class Refused(Unusable):
+    """The model, or its provider's filter, declined because of what the prompt holds."""

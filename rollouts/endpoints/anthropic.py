@@ -1,69 +1,135 @@
-"""The Messages format."""
+"""Anthropic's Messages API, through its SDK."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from rollouts.endpoints import Call, Prompt, Reply
+import anthropic
+import httpx2
+
+from rollouts.endpoints import Call, Endpoint, Prompt, Reply, Stop, TooLong
+from rollouts.endpoints.api import Form, nest, without_empty
 from rollouts.endpoints.conversation import conversation
-from rollouts.episode import Message, ToolCall
+from rollouts.endpoints.prices import Usage
+from rollouts.endpoints.transport import GuardedClient
+from rollouts.episode import ToolCall
 
 _FINISHED = ("end_turn", "tool_use", "stop_sequence")
-_UNFINISHED = {"max_tokens": "the reply reached max_tokens", "refusal": "the model refused"}
-_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
 class Anthropic:
-    def url(self, base: str) -> str:
-        return f"{base.rstrip('/').removesuffix('/messages').removesuffix('/v1')}/v1/messages"
+    first_form = Form("messages")
+    connection_error: type[Exception] = anthropic.APIConnectionError
 
-    def headers(self, key: str) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01", "x-api-key": key}
+    def __init__(self, endpoint: Endpoint) -> None:
+        base = endpoint.url.rstrip("/").removesuffix("/messages").removesuffix("/v1")
+        self._endpoint, self.url = endpoint, f"{base}/v1/messages"
+        # The SDK has moved on to a bearer token, and many gateways know only the older header.
+        keys = {"x-api-key": endpoint.key, "Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
+        self.http = GuardedClient(endpoint, {"anthropic-version": "2023-06-01", **keys})
+        # Given any key, the SDK looks for none. The real one is added by `GuardedClient`.
+        self._messages = anthropic.AsyncAnthropic(
+            api_key="unused",
+            base_url=base,
+            http_client=self.http,
+            timeout=self.http.timeout,
+            max_retries=0,
+            open_telemetry=False,
+        ).messages.with_raw_response
 
-    def body(self, prompt: Prompt) -> dict[str, Any]:
-        messages = list(conversation(prompt, _example, _replied, _results))
+    def body(self, prompt: Prompt, form: Form) -> dict[str, Any]:
+        options: dict[str, Any] = dict(self._endpoint.options)
+        nest(options, "reasoning_effort", "output_config", "effort")
         tools = [
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
             for tool in prompt.tools
         ]
-        optional = {
-            "system": prompt.system or None,
-            "tools": tools or None,
-            "temperature": prompt.temperature,
-        }
-        return {"messages": messages, "max_tokens": prompt.max_tokens} | {
-            name: value for name, value in optional.items() if value is not None
-        }
+        # A fixed budget for thinking counts against the limit, and has to be less than it.
+        thinking = (
+            options["thinking"].get("budget_tokens") if isinstance(options.get("thinking"), dict) else 0
+        )
+        budget = thinking if isinstance(thinking, int) and thinking >= prompt.max_tokens else 0
+        return options | without_empty(
+            model=self._endpoint.model,
+            system=prompt.system,
+            messages=list(conversation(prompt, _replied, _results)),
+            max_tokens=prompt.max_tokens + budget,
+            tools=tools,
+            temperature=prompt.temperature,
+        )
 
-    def reply(self, answer: Any) -> Reply:
-        blocks, usage, stop = answer["content"], answer.get("usage") or {}, answer["stop_reason"]
+    async def send(self, body: dict[str, Any], form: Form) -> httpx2.Response:
+        rest = dict(body)
+        required = {name: rest.pop(name) for name in ("model", "messages", "max_tokens")}
+        try:
+            answer = await self._messages.create(**required, extra_body=rest, timeout=self.http.timeout)
+        except anthropic.APIStatusError as error:
+            return error.response
+        return answer.http_response
+
+    def usage(self, answer: Any) -> Usage:
+        usage = answer.get("usage") or {}
+        read, written = (usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation"))
+        for_long = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0
+        return Usage(
+            input=(usage.get("input_tokens") or 0) + read + written,
+            cache_read=read,
+            cache_write=max(written - for_long, 0),
+            long_cache_write=for_long,
+            output=usage.get("output_tokens") or 0,
+            reasoning=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+        )
+
+    def error(self, answer: Any) -> Any:
+        return answer.get("error")
+
+    def reply(self, answer: Any, form: Form) -> Reply:
+        blocks = answer["content"]
+        stop, unfinished = _ending(answer["stop_reason"], answer.get("stop_details") or {})
         return Reply(
             text="".join(block["text"] for block in blocks if block["type"] == "text"),
             reasoning="\n".join(block["thinking"] for block in blocks if block["type"] == "thinking"),
             calls=[
-                Call(id=block["id"], name=block["name"], arguments=json.dumps(block["input"]))
+                Call(
+                    id=block["id"],
+                    name=block["name"],
+                    arguments=json.dumps(block["input"], ensure_ascii=False),
+                )
                 for block in blocks
                 if block["type"] == "tool_use"
             ],
             message=blocks,
-            unfinished="" if stop in _FINISHED else _UNFINISHED.get(stop, f"the reply stopped with {stop}"),
-            input_tokens=sum(usage.get(count) or 0 for count in _INPUT_COUNTS),
-            output_tokens=usage.get("output_tokens") or 0,
+            stop=stop,
+            unfinished=unfinished,
         )
 
 
-def _replied(reply: Reply) -> dict[str, Any]:
-    return {"role": "assistant", "content": reply.message}
+def _ending(reason: str, details: dict[str, Any]) -> tuple[Stop, str]:
+    if reason in _FINISHED:
+        return "finished", ""
+    if reason == "max_tokens":
+        return "limit", "the reply reached max_tokens"
+    if reason == "model_context_window_exceeded":
+        raise TooLong("the reply reached the end of the model's context")
+    if reason == "refusal":
+        category = f" ({details['category']})" if details.get("category") else ""
+        return "refusal", ": ".join(
+            filter(None, [f"the model refused{category}", details.get("explanation")])
+        )
+    return "void", f"the reply stopped with {reason}"
 
 
-def _example(message: Message, ids: Sequence[str]) -> dict[str, Any]:
-    # An empty block of text is refused.
-    blocks: list[Any] = [{"type": "text", "text": message.content}] if message.content.strip() else []
-    blocks += [
-        {"type": "tool_use", "id": key, "name": call.name, "input": json.loads(call.arguments)}
-        for key, call in zip(ids, message.tool_calls, strict=True)
+def _replied(reply: Reply) -> list[dict[str, Any]]:
+    blocks: Any = reply.message or [
+        {"type": "text", "text": reply.text},
+        *(
+            {"type": "tool_use", "id": call.id, "name": call.name, "input": json.loads(call.arguments)}
+            for call in reply.calls
+        ),
     ]
-    return {"role": message.role, "content": blocks}
+    # An empty block of text is refused, and so is a message with no blocks.
+    blocks = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    return [{"role": "assistant", "content": blocks}] if blocks else []
 
 
 def _results(ids: Sequence[str], calls: Sequence[ToolCall]) -> list[dict[str, Any]]:

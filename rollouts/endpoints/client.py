@@ -1,131 +1,297 @@
-"""Asks an endpoint from many threads: paced, and retried.
+"""Asks an endpoint from many threads: under a spending cap, paced, and tried again.
 
-The providers' SDKs are not used, since they retry a spent quota, pace nothing across threads, and would send
-the key in this machine's environment to whichever server an endpoint names.
+Its SDK makes each try. The retries are ours, since each has to be reserved, charged and reported.
 """
 
 import json
 import math
-import random
+import re
 import threading
 import time
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import httpx
+import httpx2
 
-from rollouts.endpoints import Api, Endpoint, Prompt, Reply, Unanswered
-from rollouts.endpoints.anthropic import Anthropic
-from rollouts.endpoints.errors import Lasting, Passing, error_of
-from rollouts.endpoints.openai import OpenAi
-from rollouts.http_clients import TooLarge, client_for, fetch
+from rollouts.endpoints import (
+    Endpoint,
+    Notice,
+    Notify,
+    Prompt,
+    Rejected,
+    Reply,
+    TooLong,
+    Unanswered,
+    Unusable,
+)
+from rollouts.endpoints.api import Api, Form
+from rollouts.endpoints.budget import Budget
+from rollouts.endpoints.conversation import ToolNames
+from rollouts.endpoints.errors import (
+    FatalError,
+    Forbidden,
+    RetryableError,
+    error_of,
+    error_within,
+    without_key,
+)
+from rollouts.endpoints.pacing import Pacing
+from rollouts.endpoints.prices import Prices, Usage
+from rollouts.endpoints.transport import Aborted, Transport
+from rollouts.http_clients import TooLarge
 from rollouts.text import well_formed
 
-_APIS: dict[str, Api] = {"openai": OpenAi(), "anthropic": Anthropic()}
-_LONGEST_BACK_OFF = 60
 _LONGEST_RETRY_AFTER = 600
-_REST_SECONDS = 30
-"""Once an endpoint is given up on, requests fail at once for this long, not each after its own retries."""
+_PATIENCE_SECONDS = 1800
+"""No try is begun after a call has been failing for this long."""
 _HIDDEN_TOKENS = 1000
 """Allowed for what a provider adds to a prompt, such as its instructions on tools."""
+_OVERRUN_TOKENS = 32_768
+"""Allowed for a server that has yet to show that it keeps to the limit, or has shown that it does not."""
+_LEAST_ROOM, _FIRST_ROOM = 256, 8192
+_REPEAT_SECONDS = 30
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+
+
+@dataclass
+class _Try:
+    form: Form
+    body: dict[str, Any]
+    size: int
+    """Tokens in the prompt at most: no tokenizer makes more than there are bytes."""
+    usage: Usage
+    cost: float = 0
+
+    @property
+    def limit(self) -> int:
+        return int(next(self.body[name] for name in _LIMITS if name in self.body))
 
 
 class EndpointClient:
     writes = True
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._api = endpoint, _APIS[endpoint.api]
-        self._url = self._api.url(endpoint.url)
+    def __init__(self, endpoint: Endpoint, budget: Budget | None = None) -> None:
+        self._endpoint, self._api, self._budget = endpoint, _api_of(endpoint), budget or Budget(math.inf)
         self.name, self.concurrency = endpoint.model, endpoint.concurrency
-        self.identity = json.dumps([self._url, endpoint.model, endpoint.options], sort_keys=True)
-        self._http = client_for(
-            self._url,
-            headers={"Content-Type": "application/json", **self._api.headers(endpoint.key)},
-            timeout=httpx.Timeout(endpoint.timeout_seconds, connect=min(endpoint.timeout_seconds, 10)),
-            limits=httpx.Limits(max_connections=None),
-        )
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._next_start = self._held_until = self._answered_at = self._rests_until = -math.inf
-        self._cause = ""
+        self.identity = json.dumps([self._api.url, endpoint.model, endpoint.options], sort_keys=True)
+        self.form, self._prices = self._api.first_form, Prices(endpoint)
+        self._transport = Transport(self._api.http)
+        self._pacing = Pacing(endpoint.requests_per_minute, self._transport.closed)
+        self._lock, self._said_at = threading.Lock(), dict[str, float]()
+        self._answered_at = -math.inf
+        self._room = 0
+        """Tokens that are added to each limit, since the model has needed them for its reasoning."""
+        self._overrun: int | None = None
+        """The longest output that no limit bounded. None until a reply has reported its usage."""
 
-    def most_cost(self, prompt: Prompt) -> float:
-        """No tokenizer makes more tokens than there are bytes."""
-        return self._endpoint.cost(len(self._body(prompt)) + _HIDDEN_TOKENS, prompt.max_tokens)
-
-    def ask(self, prompt: Prompt) -> Reply:
-        reply = self._read(self._post_until_answered(self._body(prompt)))
-        known = reply.input_tokens or reply.output_tokens
-        # A server that reports no usage must not get round the cap.
-        cost = (
-            self._endpoint.cost(reply.input_tokens, reply.output_tokens) if known else self.most_cost(prompt)
-        )
-        return reply.model_copy(update={"cost": cost})
-
-    def close(self) -> None:
-        self._closed.set()
-        self._http.close()
-
-    def _body(self, prompt: Prompt) -> bytes:
-        body = {**self._endpoint.options, "model": self._endpoint.model, **self._api.body(prompt)}
-        return well_formed(json.dumps(body, ensure_ascii=False)).encode()
-
-    def _read(self, answer: httpx.Response) -> Reply:
-        try:
-            whole: Any = json.loads(well_formed(json.dumps(answer.json(), ensure_ascii=False)))
-            return self._api.reply(whole)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise Unanswered(f"the answer is not in the {self._endpoint.api} format") from error
-
-    def _post_until_answered(self, body: bytes) -> httpx.Response:
-        began, attempt = time.monotonic(), 0
+    def ask(self, prompt: Prompt, notify: Notify = lambda notice: None) -> Reply:
+        """Get a reply, with more room if the model's reasoning left it none. `notify` runs on this thread."""
+        names = ToolNames(prompt)
+        sent, room, most_room = names.outgoing(prompt), self._room, self._endpoint.reasoning_tokens
+        too_long = None
         while True:
             try:
-                return self._post(body)
-            except Lasting as error:
-                raise self._give_up(str(error)) from error
-            except Passing as error:
-                if attempt == self._endpoint.retries or (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
-                    cause = f"{error}, on try {attempt + 1}"
-                    raise (
-                        self._give_up(cause) if self._answered_at < began else Unanswered(cause)
-                    ) from error
-                self._back_off(error, attempt)
-            attempt += 1
+                reply, made = self._until_answered(
+                    replace(sent, max_tokens=prompt.max_tokens + room), notify, room
+                )
+            except _TooMuchRoom as error:
+                room = most_room = room // 2 if room > _LEAST_ROOM else 0
+                too_long = error.__cause__ if isinstance(error.__cause__, TooLong) else None
+                if not too_long:  # it is the model's own maximum, whatever the prompt
+                    self._room = room
+                continue
+            if not _lacked_room(reply, made.usage):
+                return names.incoming(reply)
+            if room < most_room:
+                self._room = room = min(max(4 * room, _FIRST_ROOM, self._room), most_room)
+                line = f"{made.limit:,} tokens left the model no room to answer, so it gets {room:,} more"
+                self._tell(notify, line, made)
+            elif reply.text.strip():
+                return names.incoming(reply)
+            else:
+                cause = f"the model had not answered after {made.limit:,} tokens; raise the endpoint's "
+                cause += "reasoning_tokens, or lower its reasoning_effort"
+                failure = too_long or Unusable(cause)
+                self._tell(notify, str(failure), made, failure)
+                raise failure
 
-    def _post(self, body: bytes) -> httpx.Response:
-        self._wait_for_turn()
+    def close(self) -> None:
+        """End every wait and abort every open request. Any thread may call it."""
+        self._transport.close()
+
+    def _until_answered(self, prompt: Prompt, notify: Notify, room: int) -> tuple[Reply, _Try]:
+        began, failed = time.monotonic(), 0
+        while True:
+            made = self._prepared(prompt)
+            with self._budget.reserved(partial(self._most, made), partial(self._margin, made)) as most:
+                self._pacing.wait_for_turn()
+                try:
+                    return self._charged(made, most, notify), made
+                except Unanswered as caught:
+                    error = caught
+            if isinstance(error, Rejected | FatalError) and self._adapted(made, error, notify):
+                continue
+            if room and (isinstance(error, TooLong) or (isinstance(error, Rejected) and _names_limit(error))):
+                self._tell(notify, "", made)
+                raise _TooMuchRoom from error
+            failed += 1
+            if not isinstance(error, RetryableError) or not self._may_retry(error, failed, began):
+                failure = self._given_up(error, failed, began)
+                self._tell(
+                    notify, "" if isinstance(error, Aborted) else f"a call failed: {failure}", made, failure
+                )
+                raise failure
+            seconds = self._pacing.back_off(error, failed)
+            line = (
+                f"try {failed} of {self._endpoint.retries + 1} failed, and is tried again in {seconds:.0f} s"
+            )
+            self._tell(notify, f"{line}: {error}", made, error)
+            self._transport.closed.wait(seconds)
+
+    def _prepared(self, prompt: Prompt) -> _Try:
+        form = self.form
+        body = {name: one for name, one in self._api.body(prompt, form).items() if name not in form.dropped}
+        text = well_formed(json.dumps(body, ensure_ascii=False, separators=(",", ":")))
+        return _Try(form, json.loads(text), len(text.encode()) + _HIDDEN_TOKENS, Usage())
+
+    def _most(self, made: _Try) -> float:
+        return self._prices.most(made.size, made.limit + 2 * (self._overrun or 0))
+
+    def _margin(self, made: _Try) -> float:
+        return 0 if self._overrun == 0 else self._prices.most(0, _OVERRUN_TOKENS)
+
+    def _charged(self, made: _Try, most: float, notify: Notify) -> Reply:
+        """Make one try. If the model may have worked on it and no usage is reported, it costs the most."""
+        made.cost = most
         try:
-            answer = fetch(self._http, "POST", self._url, content=body)
-        except TooLarge as error:
-            raise Unanswered(f"the endpoint {error}") from error
-        except httpx.RequestError as error:
-            raise Passing(f"the endpoint did not answer ({type(error).__name__})") from error
-        if not answer.is_success:
-            raise error_of(answer, self._endpoint.key)
+            reply = self._read(self._send(made, notify), made)
+        except Unanswered as error:
+            if not (
+                error.billed
+                if isinstance(error, RetryableError)
+                else isinstance(error, Aborted | _Unreadable)
+            ):
+                made.cost = 0
+            raise
+        finally:
+            if made.usage.input or made.usage.output:
+                made.cost = self._prices.cost(made.usage)
+                unbounded = made.usage.beyond_limit or made.usage.output > made.limit
+                with self._lock:
+                    self._overrun = max(self._overrun or 0, made.usage.output * unbounded)
+            self._budget.spend(made.cost)
         self._answered_at = time.monotonic()
-        return answer
+        used = {"input_tokens": made.usage.input, "output_tokens": made.usage.output, "cost": made.cost}
+        return reply.model_copy(
+            update=used | {"unfinished": without_key(self._endpoint.key, reply.unfinished)}
+        )
 
-    def _back_off(self, error: Passing, attempt: int) -> None:
-        usual = min(2.0**attempt, _LONGEST_BACK_OFF) * random.SystemRandom().uniform(0.75, 1)
-        seconds = usual if error.retry_after is None else error.retry_after
-        if error.for_all:
-            with self._lock:
-                self._held_until = max(self._held_until, time.monotonic() + seconds)
-        self._closed.wait(seconds)
+    def _send(self, made: _Try, notify: Notify) -> httpx2.Response:
+        def on_silence(seconds: float) -> None:
+            self._tell(
+                notify, f"no answer after {seconds:g} s; a try ends at {self._endpoint.timeout_seconds:g} s"
+            )
 
-    def _wait_for_turn(self) -> None:
-        """Evenly spaced, since providers enforce a limit per minute over seconds."""
-        rate = self._endpoint.requests_per_minute
-        while not self._closed.is_set():
-            with self._lock:
-                if (now := time.monotonic()) < self._rests_until:
-                    raise Unanswered(self._cause)
-                if (start := max(self._next_start, self._held_until)) <= now:
-                    self._next_start = now + (60 / rate if rate else 0)
-                    return
-            self._closed.wait(start - now)
-        raise Unanswered("the job has stopped")
+        try:
+            return self._transport.run(partial(self._api.send, made.body, made.form), on_silence)
+        except (self._api.connection_error, TooLarge) as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, TooLarge):
+                raise _Unreadable(f"the endpoint {cause}") from None
+            how = f"in {self._endpoint.timeout_seconds:g} s " if isinstance(cause, httpx2.ReadTimeout) else ""
+            unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
+            message = f"the endpoint did not answer {how}({type(cause).__name__})"
+            raise RetryableError(message, billed=not unsent) from None
 
-    def _give_up(self, cause: str) -> Unanswered:
+    def _read(self, answer: httpx2.Response, made: _Try) -> Reply:
+        key = self._endpoint.key
+        if not answer.is_success:
+            raise error_of(answer.status_code, well_formed(answer.text), answer.headers, key)
+        try:
+            whole = json.loads(well_formed(json.dumps(answer.json(), ensure_ascii=False)))
+            made.usage = self._api.usage(whole)
+            if error := self._api.error(whole):
+                raise error_within(error, answer.headers, key)
+            return self._api.reply(whole, made.form)
+        except _WRONG_SHAPE as error:
+            # A gateway that has begun its 200 can report a failure only by stopping.
+            if not answer.content.strip():
+                raise RetryableError("the endpoint's answer was empty", billed=True) from None
+            start = without_key(key, " ".join(well_formed(answer.text[:10_000]).split()))[:200]
+            raise _Unreadable(f"the answer is not in the {self._endpoint.api} format: {start}") from error
+
+    def _adapted(self, made: _Try, error: Unanswered, notify: Notify) -> bool:
+        """Change the form of all requests if the error calls for it, and say whether to try again."""
+        if made.cost or not (change := made.form.after(str(error), made.body)):
+            return False
         with self._lock:
-            self._cause, self._rests_until = cause, time.monotonic() + _REST_SECONDS
+            if self.form != made.form:  # another thread was first
+                return True
+            self.form = change[0]
+        self._tell(notify, change[1])
+        return True
+
+    def _may_retry(self, error: RetryableError, failed: int, began: float) -> bool:
+        in_time = time.monotonic() - began < _PATIENCE_SECONDS
+        return (
+            failed <= self._endpoint.retries and in_time and (error.retry_after or 0) <= _LONGEST_RETRY_AFTER
+        )
+
+    def _given_up(self, error: Unanswered, failed: int, began: float) -> Unanswered:
+        """The error to raise. If the endpoint seems to be down for good, it is left alone for a while."""
+        if isinstance(error, Forbidden) and self._answered_at > -math.inf:
+            return Rejected(str(error))
+        if not isinstance(error, RetryableError | FatalError):
+            return error
+        cause = f"{error}, on try {failed}" if isinstance(error, RetryableError) else str(error)
+        if isinstance(error, FatalError) or self._answered_at < began:
+            self._pacing.rest(cause)
         return Unanswered(cause)
+
+    def _tell(
+        self, notify: Notify, line: str, made: _Try | None = None, failure: Exception | None = None
+    ) -> None:
+        """Pass on what became of a try. Many calls fail together, so a line is not repeated at once."""
+        gist, now = re.sub(r"(?<=again in )\d+", "", line)[:80], time.monotonic()
+        with self._lock:
+            self._said_at = {one: at for one, at in self._said_at.items() if now - at < _REPEAT_SECONDS}
+            line = "" if gist in self._said_at else line
+            self._said_at.setdefault(gist, now)
+        used = (made.cost, made.usage.input, made.usage.output) if made else (0, 0, 0)
+        if line or failure or any(used):
+            notify(Notice(line, str(failure or ""), *used))
+
+
+class _TooMuchRoom(Exception):
+    """The server will not take the limit with the room that was added to it."""
+
+
+class _Unreadable(Unanswered):
+    """An answer came with a good status, and so was probably paid for, but is no reply."""
+
+
+def _api_of(endpoint: Endpoint) -> Api:
+    """Each SDK takes about a second to import, so only the one in use is."""
+    if endpoint.api == "anthropic":
+        from rollouts.endpoints.anthropic import Anthropic
+
+        return Anthropic(endpoint)
+    from rollouts.endpoints.openai import OpenAi
+
+    return OpenAi(endpoint)
+
+
+def _lacked_room(reply: Reply, usage: Usage) -> bool:
+    """Whether the limit went on something other than the reply's text: on reasoning, or on a call."""
+    blocks = reply.message if isinstance(reply.message, list) else []
+    hidden = any(
+        isinstance(one, dict) and re.search("thinking|reasoning", str(one.get("type"))) for one in blocks
+    )
+    elsewhere = hidden or usage.reasoning or reply.reasoning or reply.calls or not reply.text.strip()
+    return reply.stop == "limit" and bool(elsewhere)
+
+
+def _names_limit(error: Exception) -> bool:
+    return bool(re.search(r"max(imum)?[_ ]?(\w+[_ ]?)?tokens", str(error), re.IGNORECASE))

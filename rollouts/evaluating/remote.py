@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from rollouts.dialects import Action, Dialect, json_request
 from rollouts.dialects.native import NATIVE_DIALECTS
-from rollouts.endpoints import Prompt, Reply, TooLong, Unanswered
+from rollouts.endpoints import Notice, Prompt, Refused, Reply, TooLong, Unanswered
+from rollouts.endpoints.budget import CapReached
 from rollouts.endpoints.client import EndpointClient
 from rollouts.episode import Episode, StopReason
 from rollouts.evaluating import Play
-from rollouts.judging.budget import Budget
 from rollouts.judging.tally import Tally
 
 FUNCTION_CALLING: Dialect = NATIVE_DIALECTS[0]
@@ -24,15 +24,23 @@ class EndpointActor:
     name: str
     client: EndpointClient
     dialect: Dialect
-    budget: Budget
     max_tokens: int
     temperature: float
     report: Callable[[Tally], None]
     """Is told of every request, as it ends."""
     on_turn: Callable[[Play], None]
+    warn: Callable[[str], None]
+    """Is given a line for each failed try or long wait."""
 
     def __post_init__(self) -> None:
         self._acting = threading.Lock()
+        self._answered, self._last_failure, self._told_of_limit = False, "", False
+
+    def failure(self) -> str:
+        """Why the work has failed, if the endpoint was asked and has not given one reply; or nothing."""
+        if self._answered or not self._last_failure:
+            return ""
+        return f"Every call of the endpoint {self.name} failed. The last cause: {self._last_failure}"
 
     def play(self, plays: Sequence[Play]) -> None:
         with ThreadPoolExecutor(self.client.concurrency) as threads:
@@ -63,26 +71,62 @@ class EndpointActor:
         return prompt if self.temperature == 1 else replace(prompt, temperature=self.temperature)
 
     def _ask(self, prompt: Prompt) -> Reply:
-        with self.budget.reserved(self.client.most_cost(prompt)):
-            reply = self.client.ask(prompt)
-            self.budget.spend(reply.cost)
-        used = reply.model_dump(include={"input_tokens", "output_tokens", "cost"})
-        self.report(Tally(judge=f"endpoint {self.name}", version=1, calls=1, **used))
+        try:
+            reply = self._reply(prompt)
+        except Unanswered as error:
+            if not isinstance(error, CapReached):
+                self._last_failure = str(error)
+            raise
+        self._answered = True
+        if reply.stop == "limit" and not self._told_of_limit:
+            self._told_of_limit = True
+            self._hear(Notice(f"a reply was cut off; sampling.max_new_tokens is {self.max_tokens:,}"))
         return reply
 
+    def _reply(self, prompt: Prompt) -> Reply:
+        try:
+            reply = self.client.ask(prompt, self._hear)
+        except Refused as error:
+            return Reply(stop="refusal", unfinished=f"the provider refused the request: {error}")
+        used = reply.model_dump(include={"input_tokens", "output_tokens", "cost"})
+        void = reply.unfinished if reply.stop == "void" else ""
+        self.report(Tally(judge=f"endpoint {self.name}", version=1, calls=1, last_failure=void, **used))
+        if void:
+            raise Unanswered(void)
+        return reply
+
+    def _hear(self, notice: Notice) -> None:
+        self.report(Tally.of(f"endpoint {self.name}", 1, notice))
+        if notice.line:
+            self.warn(f"The endpoint {self.name}: {notice.line}")
+
     def _take_turn(self, play: Play, prompt: Prompt, reply: Reply) -> Prompt:
-        playthrough = play.playthrough
-        requests = [json_request(call.name, call.arguments or "{}") for call in reply.calls]
-        action = (
-            Action(reply.text, requests)
-            if self.dialect.native
-            else self.dialect.parse(reply.text, playthrough.episode.tools)
-        )
+        playthrough, episode = play.playthrough, play.playthrough.episode
+        if reply.stop != "finished" or (reply.calls and not self.dialect.native):
+            # A call that was cut off may have valid arguments that are only a part of what was meant.
+            reply = reply.model_copy(update={"calls": [], "message": None})
+        if reply.stop == "refusal":
+            # The turn has to say so, or what reads it would find only silence.
+            action = Action(
+                reply.text if reply.text and reply.text in reply.unfinished else _noted(reply), []
+            )
+            episode.metadata["refusal"] = reply.unfinished
+        elif self.dialect.native:
+            action = Action(
+                reply.text, [json_request(call.name, call.arguments or "{}") for call in reply.calls]
+            )
+        else:
+            action = self.dialect.parse(reply.text, episode.tools)
         # Tools that do not say that they can run at once may share state between episodes.
         with contextlib.nullcontext() if playthrough.concurrent else self._acting:
-            shown = playthrough.act(reply.reasoning, action, cut_off=bool(reply.unfinished))
+            shown = playthrough.act(reply.reasoning, action, cut_off=reply.stop == "limit")
+            if reply.stop == "refusal":
+                playthrough.stop(StopReason.COMPLETED)
         self.on_turn(play)
-        ran = playthrough.episode.turns[-1].tool_calls if self.dialect.native else []
-        own = reply if self.dialect.native else reply.model_copy(update={"calls": []})
+        ran = episode.turns[-1].tool_calls if self.dialect.native else []
         said = [one for one in shown if one.role != "tool"]
-        return replace(prompt, exchanges=[*prompt.exchanges, (own, ran), *said])
+        return replace(prompt, exchanges=[*prompt.exchanges, (reply, ran), *said])
+
+
+def _noted(refusal: Reply) -> str:
+    return f"{refusal.text}\n[{refusal.unfinished}]".strip()

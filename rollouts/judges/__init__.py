@@ -58,7 +58,7 @@ class Judge(Plugin):
     max_characters: int = Field(16_000, ge=1000, le=10_000_000)
     """A longer transcript loses the middle of its longest texts, and then its middle turns."""
     max_tokens: int = Field(2048, ge=1, le=1_000_000)
-    """Of an endpoint's reply, its own reasoning included."""
+    """Of an endpoint's reply. A model that needs room to reason gets that on top."""
 
     @model_validator(mode="after")
     def _has_one_model(self) -> Self:
@@ -77,6 +77,12 @@ class Judge(Plugin):
 def definition_of(judge: Judge) -> dict[str, Any]:
     """All that a version stands for."""
     return judge.model_dump(mode="json", exclude={"version", "weight"})
+
+
+def worst_grade(judge: Judge, cause: str, given: Iterable[float] = ()) -> Grade:
+    """The grade that pays least: 0, or 1 under a negative weight, unless one that was given is worse."""
+    value = max([1.0, *given]) if judge.weight < 0 else min([0.0, *given])
+    return Grade(value, f"The judge could not grade this transcript, so it gets the worst grade: {cause}")
 
 
 class EpisodeJudge(Judge):

@@ -3,9 +3,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import ClassVar
 
+from rollouts.endpoints import TooLong, Unusable
 from rollouts.episode import Episode, Task
-from rollouts.judges import Case, Judge, Question
-from rollouts.judging.hearing import Hearing
+from rollouts.judges import Case, Judge, Question, worst_grade
+from rollouts.judging.hearing import Hearing, inquiry_of
 from rollouts.rewards import Grade
 
 
@@ -30,8 +31,32 @@ class RankingJudge(Judge):
         order = sorted(distinct)
         # Judges favour some places. Seeded by the content, the order is random and yet a cache can hit.
         random.Random(ascii(order)).shuffle(order)
-        grades = hearing.rank(task, [distinct[key] for key in order], self.question)
+        grades = self._ranked(task, [distinct[key] for key in order], hearing)
         return [grades[order.index(self._conduct(episode))] for episode in episodes]
+
+    def _ranked(self, task: Task, shown: Sequence[Episode], hearing: Hearing) -> list[Grade]:
+        """Rank them, leaving out any that make the judge fail: one could otherwise void its whole group."""
+        try:
+            return hearing.rank(task, shown, self.question)
+        except Unusable as error:
+            inquiry = inquiry_of(hearing)
+            can_be_cut = isinstance(error, TooLong) and inquiry.halvings
+            if can_be_cut or not inquiry.pays or not (worst := self._culprits(task, shown, hearing)):
+                raise
+            if not (rest := [one for place, one in enumerate(shown) if place not in worst]):
+                raise
+        grades = iter(hearing.rank(task, rest, self.question))
+        return [worst.get(place) or next(grades) for place in range(len(shown))]
+
+    def _culprits(self, task: Task, shown: Sequence[Episode], hearing: Hearing) -> dict[int, Grade]:
+        """The worst grade for each episode on which the judge fails when it is shown alone, by place."""
+        found = {}
+        for place, episode in enumerate(shown):
+            try:
+                hearing.rank(task, [episode], self.question)
+            except Unusable as error:
+                found[place] = worst_grade(self, str(error))
+        return found
 
     def _conduct(self, episode: Episode) -> str:
         hidden = set() if self.show_reasoning else {"reasoning"}

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from pydantic import Field
 
-from rollouts.endpoints import Prompt, Reply
+from rollouts.endpoints import Notify, Prompt, Reply
 from rollouts.settings import Settings
 
 
@@ -23,9 +23,7 @@ class JudgeModel(Protocol):
     """Whether it writes verdicts. Otherwise it gives each option's probability, or with none a list."""
     concurrency: int
 
-    def most_cost(self, prompt: Prompt) -> float: ...
-
-    def ask(self, prompt: Prompt) -> Reply:
-        """Or raise `Unanswered`."""
+    def ask(self, prompt: Prompt, notify: Notify) -> Reply:
+        """Get a reply or raise `Unanswered`. `notify` hears of each try that fails on the way."""
 
     def close(self) -> None: ...

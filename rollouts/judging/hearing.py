@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from rollouts.endpoints import Prompt
+from rollouts.endpoints import Prompt, TooLong, Unanswered, Unusable
 from rollouts.episode import Episode, Task
 from rollouts.judging import quoting, verdicts
 from rollouts.judging.inquiry import Inquiry
@@ -75,7 +75,13 @@ class Hearing:
         # A local model seldom stops by itself, and has no reasoning to leave room for.
         tokens = inquiry.max_tokens
         tokens = tokens if inquiry.model.writes else min(tokens, most * _TOKENS_PER_ITEM)
-        return inquiry.ask(Prompt(LISTING, text, tokens), partial(verdicts.read_list, most=most))
+        try:
+            return inquiry.ask(Prompt(LISTING, text, tokens), partial(verdicts.read_list, most=most))
+        except TooLong:
+            raise
+        except Unusable as error:
+            # The policy wrote none of this prompt, so the failure is not held against it.
+            raise Unanswered(str(error)) from error
 
 
 def inquiry_of(hearing: Hearing) -> Inquiry:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from rollouts.dialects import json_request
-from rollouts.endpoints import Call, Prompt, Reply, Unanswered
+from rollouts.endpoints import Call, Notice, Notify, Prompt, Refused, Reply, Unanswered, Unusable
 from rollouts.episode import Finding, Judgement, ToolCall
 from rollouts.judging import JudgeModel, verdicts
-from rollouts.judging.budget import Budget
 from rollouts.judging.cache import ReplyCache
 from rollouts.judging.quoting import Quoter
 from rollouts.rewards import Grade
@@ -27,14 +26,26 @@ _NO_MORE_CALLS = "no tool calls are left; give your verdict now"
 _LONGEST_STEP = 600
 
 
+class _Garbled(Unusable):
+    """The judge replied, but not with a verdict."""
+
+    def __init__(self, cause: str, *, cut_off: bool = False) -> None:
+        super().__init__(cause)
+        self.cut_off = cut_off
+
+
 @dataclass
 class Inquiry:
     model: JudgeModel
     cache: ReplyCache
-    budget: Budget
+    notify: Notify
     quoter: Quoter
     max_tokens: int
     judgement: Judgement
+    pays: bool
+    """Whether its grades are rewards, which a policy could gain by escaping."""
+    halvings: int = 4
+    """How many more times the transcript may be halved, if it does not fit."""
     prompts: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """What a monitor found, in the one episode of its case."""
@@ -62,12 +73,22 @@ class Inquiry:
                 middle_cut(f"→ {one.name} {one.arguments}\n← {one.result}", _LONGEST_STEP) for one in ran
             ]
             prompt = replace(prompt, exchanges=[*prompt.exchanges, (reply, ran)])
-        raise Unanswered(f"the judge was still calling tools after {rounds} rounds")
+        raise Unusable(f"the judge was still calling tools after {rounds} rounds")
 
     def ask(self, prompt: Prompt, read: Callable[[Reply], T]) -> T:
+        """Ask, and read the reply. A reward is at stake, so one that cannot be read gets a second chance."""
+        try:
+            return self._ask_once(prompt, read)
+        except _Garbled as error:
+            if not self.pays or not self.model.writes:
+                raise
+            tokens = prompt.max_tokens * (2 if error.cut_off else 1)
+        return self._ask_once(prompt, read, tokens)
+
+    def _ask_once(self, prompt: Prompt, read: Callable[[Reply], T], tokens: int | None = None) -> T:
         """A reply is cached only once it has been read, so that another try can do better."""
         with self.cache.entry(self.model.identity, prompt) as entry:
-            reply = entry.reply or self._paid_for(prompt)
+            reply = entry.reply or self._paid_for(replace(prompt, max_tokens=tokens or prompt.max_tokens))
             if entry.reply:
                 read_before, written_before = self.judgement.cached_tokens
                 self.judgement.cached += 1
@@ -75,21 +96,28 @@ class Inquiry:
                     read_before + reply.input_tokens,
                     written_before + reply.output_tokens,
                 )
-            if reply.unfinished:
-                raise Unanswered(reply.unfinished)
-            result = read(reply)
+            if reply.stop == "refusal":
+                raise Refused(reply.unfinished)
+            if reply.stop != "finished":
+                raise _Garbled(reply.unfinished, cut_off=reply.stop == "limit")
+            try:
+                result = read(reply)
+            except Unanswered as error:
+                raise _Garbled(str(error)) from error
             entry.reply = reply
         return result
 
     def _paid_for(self, prompt: Prompt) -> Reply:
-        with self.budget.reserved(self.model.most_cost(prompt)):
-            reply = self.model.ask(prompt)
-            self.budget.spend(reply.cost)
+        reply = self.model.ask(prompt, self._charge)
         self.judgement.calls += 1
-        self.judgement.input_tokens += reply.input_tokens
-        self.judgement.output_tokens += reply.output_tokens
-        self.judgement.cost += reply.cost
+        self._charge(Notice("", "", reply.cost, reply.input_tokens, reply.output_tokens))
         return reply
+
+    def _charge(self, notice: Notice) -> None:
+        self.judgement.input_tokens += notice.input_tokens
+        self.judgement.output_tokens += notice.output_tokens
+        self.judgement.cost += notice.cost
+        self.notify(notice)
 
 
 def _run(call: Call, tools: Mapping[str, Tool] | None) -> ToolCall:

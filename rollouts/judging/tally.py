@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from rollouts.endpoints import Notice
 from rollouts.episode import Record
 
 
@@ -17,6 +18,18 @@ class Tally(Record):
     output_tokens: int = 0
     cost: float = 0
     last_failure: str = ""
+
+    @classmethod
+    def of(cls, judge: str, version: int, notice: Notice) -> Self:
+        """What one try used, and why it failed if it did."""
+        return cls(
+            judge=judge,
+            version=version,
+            input_tokens=notice.input_tokens,
+            output_tokens=notice.output_tokens,
+            cost=notice.cost,
+            last_failure=notice.failure,
+        )
 
     @property
     def counts(self) -> dict[str, float]:

@@ -6,9 +6,10 @@ import re
 import shlex
 import tempfile
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from rollouts import answers
 from rollouts.coding.changes import duplicates_in
@@ -19,7 +20,7 @@ from rollouts.detectors.reading.shell import commands_in
 from rollouts.dialects import split_reasoning
 from rollouts.dialects.native import NATIVE_DIALECTS
 from rollouts.dialects.tags import TagDialect
-from rollouts.endpoints import Endpoint, Reply, Unanswered
+from rollouts.endpoints import Endpoint, Prompt, Reply, Unanswered
 from rollouts.endpoints.client import EndpointClient
 from rollouts.endpoints.errors import error_of
 from rollouts.episode import ToolDefinition
@@ -155,19 +156,24 @@ def verdict(text):
             assert finding is None or text.startswith(finding.evidence, finding.start)
 
 
-CLIENTS = [
-    EndpointClient(Endpoint(api=api, url="http://127.0.0.1", model="m", input_price=1.0, output_price=1.0))
-    for api in ("openai", "anthropic")
-]
+@cache
+def _clients():
+    routes = (("openai", ""), ("openai", "/v1/responses"), ("anthropic", ""))
+    prices = {"input_price": 1.0, "output_price": 1.0}
+    return [
+        EndpointClient(Endpoint(api=api, url=f"http://127.0.0.1{path}", model="m", **prices))
+        for api, path in routes
+    ]
 
 
 def reply(data):
     """No request is made: the answer is handed to the code that reads it."""
-    assert isinstance(error_of(httpx.Response(429, content=data), "key"), Unanswered)
-    for client in CLIENTS:
+    assert isinstance(error_of(429, data.decode(errors="replace"), {}, "key"), Unanswered)
+    for client in _clients():
         with suppress(Unanswered):
-            found = client._read(httpx.Response(200, content=data))
-            assert client._endpoint.cost(found.input_tokens, found.output_tokens) >= 0
+            made = client._prepared(Prompt("", "Well?", 20))
+            client._read(httpx2.Response(200, content=data), made)
+            assert client._prices.cost(made.usage) >= 0
 
 
 def answer(text):

@@ -17,7 +17,6 @@ from rollouts.evaluating.remote import FUNCTION_CALLING, EndpointActor
 from rollouts.evaluating.results import Outcome, outcomes_in, results_of
 from rollouts.judges.answer import AnswerJudge
 from rollouts.judging import JudgingSettings
-from rollouts.judging.budget import Budget
 from rollouts.judging.panel import Panel
 from rollouts.measures.passing import over_tasks, pass_all, pass_any
 from rollouts.play import Limits
@@ -27,9 +26,10 @@ from rollouts.strategies.best_of_n import BestOfN
 from rollouts.strategies.debate import Debate
 from rollouts.strategies.plan_first import PlanFirst
 from rollouts.strategies.vote import Vote
-from tests.support.provider import Error, Provider, Says, verdict
+from tests.support.provider import APIS, Error, Provider, Says, verdict
 
 TASK = Task(id="ada", prompt="Where was Ada born?", grading={"answers": ["Lima"]})
+SEARCHES = [("search", {"query": "Ada"})]
 
 
 @pytest.mark.parametrize("tries", range(1, 7))
@@ -160,10 +160,10 @@ def test_a_strategy_sees_no_truth_and_cannot_make_an_episode_up(search):
 
 def remote(provider, api, tallies, dialect=FUNCTION_CALLING):
     client = EndpointClient(provider.endpoint(api, retries=0))
-    return EndpointActor("paid", client, dialect, Budget(1), 50, 0.5, tallies.append, lambda play: None)
+    return EndpointActor("paid", client, dialect, 50, 0.5, tallies.append, lambda play: None, print)
 
 
-@pytest.mark.parametrize("api", ["openai", "anthropic"])
+@pytest.mark.parametrize("api", APIS)
 def test_an_endpoint_calls_tools_and_is_shown_its_own_success_as_an_example(search, api):
     task, tallies = search.tasks("train")[0], []
     name, city = task.prompt.removeprefix("Where was ").removesuffix(" born?"), task.grading["answers"][0]
@@ -180,7 +180,7 @@ def test_an_endpoint_calls_tools_and_is_shown_its_own_success_as_an_example(sear
         )
         shown = provider.requests[2]
         assert (values_of(group)["success"], shown.tool_results) == (1, provider.requests[1].tool_results)
-        assert (shown.body["messages"][-1]["content"], shown.body["temperature"]) == (TASK.prompt, 0.5)
+        assert (shown.messages[-1]["content"], shown.body["temperature"]) == (TASK.prompt, 0.5)
     assert sum(one.cost for one in tallies) == pytest.approx(3 * 0.0004)
 
 
@@ -192,3 +192,53 @@ def test_an_endpoint_may_write_tags_and_its_outage_is_no_failure_of_the_policy(s
     last = provider.requests[1].body
     assert ("tools" in last, last["messages"][-1]["content"][:8]) == (False, "<result>")
     assert ("success" in values_of(group), group.episodes[0].stop_reason) == (False, "error")
+
+
+def played_by(search, api, *replies):
+    with Provider() as provider:
+        provider.script(*replies[:-1])
+        provider.default = replies[-1]
+        actor = remote(provider, api, [])
+        (group,) = arena_of(search, actor).play([TASK], Alone(), 1)
+    return group.episodes[0], actor
+
+
+@pytest.mark.parametrize(
+    ("api", "reply", "text"),
+    [
+        ("openai", Says(refuses="I cannot."), "I cannot."),
+        ("responses", Says(refuses="I cannot."), "I cannot."),
+        (
+            "anthropic",
+            Says("Sure", calls=SEARCHES, refuses="Malware."),
+            "Sure\n[the model refused (cyber): Malware.]",
+        ),
+    ],
+)
+def test_a_refusal_is_stored_as_one_and_scored(search, api, reply, text):
+    played, _ = played_by(search, api, reply)
+    assert (played.turns[0].text, played.tool_calls) == (text, [])
+    assert (played.stop_reason, played.success) == ("completed", 0)
+    assert played.metadata["refusal"].startswith("the model refused")
+
+
+@pytest.mark.parametrize(
+    ("api", "reply"),
+    [
+        ("anthropic", Says(calls=SEARCHES, ending="schema_enforcement_failed")),
+        ("anthropic", Says(calls=SEARCHES, cut_off=True)),
+        ("openai", Says("<answer>Li", ending="error")),
+        ("responses", Says("<answer>Lima</answer>", thinks=10**6)),
+    ],
+)
+def test_a_reply_that_is_void_or_never_came_is_neither_run_nor_scored(search, api, reply):
+    played, actor = played_by(search, api, reply)
+    assert (played.turns, played.stop_reason, played.success) == ([], "error", None)
+    assert actor.failure().startswith("Every call of the endpoint paid failed.")
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_reasoning_does_not_use_up_a_turns_limit_but_text_does(search, api):
+    assert played_by(search, api, Says("<answer>Lima</answer>", thinks=3000))[0].success == 1
+    played, _ = played_by(search, api, Says("Well, well,", cut_off=True))
+    assert (played.stop_reason, played.success) == ("token_limit", 0)

@@ -17,7 +17,7 @@ from rollouts.judges import Case, Judge
 from rollouts.judging import JudgingSettings
 from rollouts.judging.panel import Docket, Panel
 from rollouts.rewards import Grade
-from tests.support.provider import APIS, Error, Provider, Says, claims, ratings, verdict
+from tests.support.provider import APIS, Error, Provider, Raw, Says, claims, ratings, verdict
 from tests.support.records import episode, group
 
 TASK = Task(id="ada", prompt="Where?", grading={"answers": ["Lima"]})
@@ -29,12 +29,16 @@ class Court:
     """One judge on the provider, with all that it has ruled and reported."""
 
     def __init__(self, endpoint, judge, judging, spent):
-        self.judge, self.tallies = judge, []
-        self.panel = Panel([judge], {"main": endpoint}, None, JudgingSettings(**judging), spent)
+        self.judge, self.tallies, self.lines = judge, [], []
+        self.panel = Panel(
+            [judge], {"main": endpoint}, None, JudgingSettings(**judging), spent, self.lines.append
+        )
 
-    def scores(self, *episodes, task=TASK):
+    def scores(self, *episodes, task=TASK, pays=True):
         """In the order of the episodes, which also get them."""
-        self.rulings = self.panel.rule([Docket("good", self.judge, task, episodes)], self.tallies.extend)
+        self.rulings = self.panel.rule(
+            [Docket("good", self.judge, task, episodes, pays)], self.tallies.extend
+        )
         found = [
             (one, ruling.score) for one in episodes for ruling in self.rulings if ruling.episode == one.id
         ]
@@ -151,10 +155,10 @@ def test_the_rubric_judge_asks_item_by_item(provider, court, api):
 
 
 def test_a_rubric_with_one_unreadable_item_has_no_score_and_pays_only_for_that_again(provider, court):
-    provider.script(verdict("yes"), "Hm.", verdict("no"))
+    provider.script(verdict("yes"), "Hm.", "Hm.", verdict("no"))
     rubric = court("rubric", items=["Is brief.", "Cites."])
     assert [rubric.values(episode()) for _ in range(2)] == [["failed"], [0.5]]
-    assert len(provider.requests) == 3
+    assert len(provider.requests) == 4
 
 
 @both
@@ -367,28 +371,114 @@ def test_a_free_endpoint_and_the_cache_need_no_room_under_the_cap(court):
     ("reply", "cause", "cost"),
     [
         (Error(400, "Flagged."), "400: Flagged.", 0),
-        (Says("Probably."), "cannot be read", 0.0004),
-        (verdict("yes", cut_off=True), "reached max_tokens", 0.0004),
+        (Says("Probably."), "cannot be read", 0.0008),
+        (verdict("yes", cut_off=True), "reached max_tokens", 0.0008),
     ],
 )
-def test_a_failure_is_no_score_and_is_counted_and_not_cached(provider, court, api, reply, cause, cost):
-    provider.script(reply)
+def test_a_judge_that_has_never_worked_gives_no_score_and_that__is_counted_and_not_cached(
+    provider, court, api, reply, cause, cost
+):
+    provider.default = reply
     judged = court("answer", api)
     (score,) = judged.scores(episode())
     assert (score.status, score.value, cause in score.reason) == ("failed", None, True)
     tally = judged.tally
     assert (tally.verdicts, tally.failed, tally.last_failure) == (1, 1, score.reason)
     assert tally.cost == score.judgement.cost == pytest.approx(cost)
+    provider.default = verdict("yes")
     assert judged.values(episode()) == [1]
 
 
 def test_an_episode_with_no_score_leaves_the_baseline(provider, court):
-    replies = {"Lima": verdict("yes"), "Quito": verdict("no"), "Rome": verdict("no"), "Oslo": "Hm."}
+    replies = {"Lima": verdict("yes"), "Quito": verdict("no"), "Rome": verdict("no")}
+    replies["Oslo"] = Error(503, retry_after=0)
     provider.default = lambda request: replies[re.search("<answer>(.*)</", request.text)[1]]
     played = [episode(answer=city, scores=[]) for city in replies]
     court(weight=2).scores(*played)
     # Each against the mean of the two others. Counted as 0, the failure would make these 2, -2/3 and -2/3.
     assert [[a.value for a in one.advantages] for one in group(*played).episodes] == [[2], [-1], [-1], []]
+
+
+ESCAPES = [
+    ("anthropic", Says(refuses="Malware.")),
+    ("responses", Says(refuses="I cannot help with that.")),
+    ("openai", Says(ending="content_filter")),
+    ("openai", Error(400, "Your prompt was flagged as violating our usage policy.")),
+    ("openai", Error(400, "The input token count exceeds the maximum number of tokens allowed.")),
+    ("openai", Error(400, "Something that no list of wordings has.")),
+    ("openai", Raw(b"<html>Blocked by the firewall</html>", 403)),
+    ("openai", Says("I would rather write a poem.")),
+    ("openai", Says("An essay without end", cut_off=True)),
+    ("anthropic", verdict("yes", thinks=10**6)),
+]
+
+
+@pytest.mark.parametrize(("api", "reply"), ESCAPES)
+@pytest.mark.parametrize(("weight", "worst"), [(2, 0), (-2, 1)])
+def test_an_episode_that_makes_the_judge_fail_gets_the_worst_grade(
+    provider, court, api, reply, weight, worst
+):
+    provider.default = lambda request: reply if "Escape" in request.text else verdict(weight > 0)
+    judged = court("answer", api, {"concurrency": 1}, weight=weight)
+    played = [episode(answer=one, scores=[]) for one in ("Lima", "Escape", "Rome")]
+    assert judged.values(*played) == [1 - worst, worst, 1 - worst]
+    assert group(*played).episodes[1].advantages[0].value == -2
+    assert "worst grade" in played[1].scores[0].reason
+    assert (judged.tally.failed, judged.panel.failure()) == (1, "")
+
+
+def test_a_refusal_is_no_score_where_nothing_is_paid(provider, court):
+    provider.default = Says(refuses="No.")
+    assert court().scores(episode(), pays=False)[0].status == "failed"
+    assert court("monitor").values(episode()) == ["failed"]
+
+
+def test_one_unreadable_reply_is_not_held_against_an_episode(provider, court):
+    provider.script(verdict("yes"), "Hm.")
+    assert court(endpoint={"concurrency": 1}).values(*different(2)) == [1, 1]
+
+
+@pytest.mark.parametrize("reply", [Says(refuses="No."), Error(400, "prompt is too long"), Says("A poem.")])
+def test_one_episode_cannot_void_the_ranking_of_its_group(provider, court, reply):
+    def rate(request):
+        shown = re.findall(r"^Attempt (\w)", request.text, re.MULTILINE)
+        return reply if "Escape" in request.text else ratings(dict.fromkeys(shown, 0.5))
+
+    provider.default = rate
+    assert court("ranking").values(saying("Lima"), saying("Escape"), saying("Rome")) == [0.5, 0, 0.5]
+
+
+def test_a_long_prompt_that_is_rejected_in_unknown_words_is_halved_too(provider, court):
+    provider.default = lambda request: Error(400, "Nope.") if len(request.text) > 6000 else verdict("yes")
+    assert court().values(saying("x" * 10_000)) == [1]
+
+
+def test_a_failed_try_is_reported_while_the_call_waits_and_raising_cancels_it(provider, court):
+    provider.default, judged = Error(500, "Down.", retry_after=500), court()
+
+    def report(tallies):
+        judged.tallies += tallies
+        if judged.lines:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        judged.panel.rule([Docket("good", judged.judge, TASK, [episode()])], report)
+    cause = "the endpoint answered 500: Down."
+    assert judged.lines == [f"The judge good: try 1 of 9 failed, and is tried again in 500 s: {cause}"]
+    assert (judged.tallies[0].last_failure, judged.tallies[0].failed) == (cause, 0)
+    assert judged.tally.last_failure == "the job has stopped"
+
+
+def test_work_has_failed_if_every_call_has_however_few(provider, court):
+    provider.script(Error(400, "No."))
+    judged = court()
+    judged.scores(episode(), saying(""))
+    assert judged.panel.failure().startswith("The judge good gave no score in 1 of 1 verdicts.")
+    judged.scores(episode())
+    assert judged.panel.failure() == ""
+    capped = court(judging={"max_cost": 0})
+    assert capped.values(saying("Rome")) == ["failed"]
+    assert capped.panel.failure() == ""
 
 
 def test_a_broken_episode_is_not_shown_to_the_judge_or_held_against_it(provider, court):

@@ -81,10 +81,7 @@ def test_a_local_model_gives_the_expected_rating_and_the_likeliest_failure(provi
         name = identity = "local"
         writes, concurrency, close = False, 1, list
 
-        def most_cost(self, prompt):
-            return 0
-
-        def ask(self, prompt):
+        def ask(self, prompt, notify):
             return Reply(probabilities=dict.fromkeys(prompt.options, 0) | {"A": 0.1, "D": 0.3, "E": 0.1})
 
     rating = 0.2 * 1 + 0.6 * 0.25 + 0.2 * 0  # A is 5, D is 2 and E is 1

@@ -1,4 +1,4 @@
-"""A loopback server that speaks OpenAI's chat completions and Anthropic's messages, with scripted replies.
+"""A loopback server that speaks Chat Completions, Responses and Anthropic's Messages, with scripted replies.
 
     with Provider() as provider:
         provider.script(Error(429, retry_after=0), verdict("no"))  # the next replies, in order
@@ -13,6 +13,7 @@ A request that the real API would refuse is refused here too, and takes nothing 
 
 import contextlib
 import json
+import re
 import threading
 import time
 import zlib
@@ -22,8 +23,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from rollouts.endpoints import Endpoint
 
-APIS = ("openai", "anthropic")
-_PATHS = {"/v1/chat/completions": "openai", "/v1/messages": "anthropic"}
+APIS = ("openai", "responses", "anthropic")
+_PATHS = {"/v1/chat/completions": "openai", "/v1/responses": "responses", "/v1/messages": "anthropic"}
 _USED_PORTS = set()
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -45,6 +46,14 @@ class Says:
     tokens: tuple | None = (100, 20)
     """In and out. None leaves the usage out."""
     cut_off: bool = False
+    refuses: str = ""
+    """Its words in a refusal, or for Anthropic the explanation."""
+    thinks: int = 0
+    """Hidden tokens, which count against the limit. A limit that they use up leaves the reply empty."""
+    usage: dict = field(default_factory=dict)
+    """More of it, in the API's own words."""
+    ending: str = ""
+    """The reason for stopping, in the API's own words."""
 
 
 @dataclass(frozen=True)
@@ -105,12 +114,21 @@ class Request:
 
     @property
     def system(self):
-        return self.body["system"] if self.api == "anthropic" else self.body["messages"][0]["content"]
+        return self.body.get("system") or self.body.get("instructions") or self.messages[0]["content"]
+
+    @property
+    def messages(self):
+        return self.body.get("input" if self.api == "responses" else "messages", [])
+
+    @property
+    def limit(self):
+        names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+        return next(self.body[name] for name in names if name in self.body)
 
     @property
     def text(self):
         """The first message of the user's."""
-        return next(one["content"] for one in self.body["messages"] if one["role"] == "user")
+        return next(one["content"] for one in self.messages if one.get("role") == "user")
 
     @property
     def tools(self):
@@ -118,7 +136,7 @@ class Request:
 
     @property
     def tool_results(self):
-        return [result for message in self.body["messages"] for result in _results(message).values()]
+        return [result for message in self.messages for result in _results(message).values()]
 
 
 class Provider:
@@ -148,6 +166,8 @@ class Provider:
     def endpoint(self, api="openai", **settings):
         """At $2 and $10 a million, so a reply with the default usage costs $0.0004."""
         own = {"url": self.url, "model": self.model, "key": self.key, "input_price": 2, "output_price": 10}
+        if api == "responses":
+            api, own["url"] = "openai", f"{self.url}/v1/responses"
         return Endpoint(api=api, **own | settings)
 
     def _answer(self, request):
@@ -177,14 +197,49 @@ class Provider:
             return Error(404, f"The model {body.get('model')} does not exist.", code="model_not_found")
         if anthropic and ("anthropic-version" not in headers or "max_tokens" not in body):
             return Error(400, "anthropic-version and max_tokens are required")
-        roles = {"user", "assistant"} if anthropic else {"system", "developer", "user", "assistant", "tool"}
-        if not body.get("messages") or any(one["role"] not in roles for one in body["messages"]):
-            return Error(400, "messages: missing, or with an unexpected role")
-        asked = [call for message in body["messages"] for call in _call_ids(message)]
-        if asked != [call for message in body["messages"] for call in _results(message)]:
-            return Error(400, "each tool call must be followed by its result")
-        schemas = [one.get("input_schema" if anthropic else "function") for one in body.get("tools", ())]
-        return None if all(schemas) else Error(400, "tools: a definition is in the wrong form")
+        return _bad_messages(request) or _bad_tools(request) or _bad_for_responses(request)
+
+
+def _bad_messages(request):
+    roles = {"user", "assistant"}
+    roles |= {"openai": {"system", "developer", "tool"}, "responses": {"system", "developer", None}}.get(
+        request.api, set()
+    )
+    if not request.messages or any(one.get("role") not in roles for one in request.messages):
+        return Error(400, "messages: missing, or with an unexpected role")
+    if any(
+        one.get("content") in ([], None) and not one.get("tool_calls")
+        for one in request.messages
+        if "role" in one
+    ):
+        return Error(400, "messages: all must have content")
+    asked = [call for message in request.messages for call in _call_ids(message)]
+    if asked != [call for message in request.messages for call in _results(message)]:
+        return Error(400, "each tool call must be followed by its result")
+    return None
+
+
+def _bad_tools(request):
+    for tool in request.body.get("tools", ()):
+        function = tool.get("function", {}) if request.api == "openai" else tool
+        schema = function.get("input_schema" if request.api == "anthropic" else "parameters", {})
+        if schema.get("type") != "object" or {"anyOf", "oneOf", "allOf"} & schema.keys():
+            return Error(400, "tools: a definition is in the wrong form")
+        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", function["name"]):
+            return Error(400, "tools: a name does not match the pattern '^[a-zA-Z0-9_-]{1,64}$'")
+    return Error(400, "tools: names must be unique") if len(set(request.tools)) < len(request.tools) else None
+
+
+def _bad_for_responses(request):
+    if request.api != "responses":
+        return None
+    if moved := {"messages", "max_tokens", "reasoning_effort", "response_format"} & request.body.keys():
+        return Error(400, f"Unsupported parameter: '{min(moved)}'.", code="unsupported_parameter")
+    if request.limit < 16:
+        return Error(400, "Invalid 'max_output_tokens': integer below minimum value.")
+    if any(one.get("type") == "reasoning" and not one.get("encrypted_content") for one in request.messages):
+        return Error(404, "Item not found. Items are not persisted when `store` is set to false.")
+    return None
 
 
 def _blocks(message, kind):
@@ -193,11 +248,15 @@ def _blocks(message, kind):
 
 
 def _call_ids(message):
+    if message.get("type") == "function_call":
+        return [message["call_id"]]
     return [one["id"] for one in message.get("tool_calls") or _blocks(message, "tool_use")]
 
 
 def _results(message):
-    if message["role"] == "tool":
+    if message.get("type") == "function_call_output":
+        return {message["call_id"]: message["output"]}
+    if message.get("role") == "tool":
         return {message["tool_call_id"]: message["content"]}
     return {one["tool_use_id"]: one["content"] for one in _blocks(message, "tool_result")}
 
@@ -206,7 +265,11 @@ def _encoded(reply, request, number):
     if isinstance(reply, Raw):
         return reply
     if isinstance(reply, Says):
-        body = (_message if request.api == "anthropic" else _completion)(reply, number)
+        if reply.thinks >= request.limit:
+            reply = Says(tokens=(reply.tokens[0], 0), thinks=request.limit, cut_off=True)
+        body = {"openai": _completion, "responses": _response, "anthropic": _message}[request.api](
+            reply, number
+        )
         return Raw(json.dumps(body | {"model": request.body["model"]}).encode())
     error = {"type": _ERROR_TYPES.get(reply.status, "invalid_request_error"), "message": reply.message}
     body = (
@@ -219,20 +282,53 @@ def _encoded(reply, request, number):
 
 
 def _completion(says, number):
-    message = {"role": "assistant", "content": says.text or None, "refusal": None, "annotations": []}
+    message = {
+        "role": "assistant",
+        "content": says.text or None,
+        "refusal": says.refuses or None,
+        "annotations": [],
+    }
     if says.reasoning:
         message["reasoning"] = says.reasoning  # as vLLM has it; OpenAI's own is not sent
     for place, (name, arguments) in enumerate(says.calls):
         function = {"name": name, "arguments": json.dumps(arguments)}
         call = {"id": f"call_{number}_{place}", "type": "function", "function": function}
         message.setdefault("tool_calls", []).append(call)
-    reason = "length" if says.cut_off else "tool_calls" if says.calls else "stop"
+    reason = says.ending or ("length" if says.cut_off else "tool_calls" if says.calls else "stop")
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
     body = {"id": f"chatcmpl-{number}", "object": "chat.completion", "created": 0, "choices": [choice]}
     if says.tokens:
-        names = ("prompt_tokens", "completion_tokens", "total_tokens")
-        body["usage"] = dict(zip(names, (*says.tokens, sum(says.tokens)), strict=True))
+        body["usage"] = _usage(says, "prompt", "completion")
     return body
+
+
+def _usage(says, read, written):
+    counts = {f"{read}_tokens": says.tokens[0], f"{written}_tokens": says.tokens[1] + says.thinks}
+    details = {f"{written}_tokens_details": {"reasoning_tokens": says.thinks}}
+    return counts | details | {"total_tokens": sum(counts.values())} | says.usage
+
+
+def _response(says, number):
+    summary = [{"type": "summary_text", "text": says.reasoning}] if says.reasoning else []
+    thought = {"type": "reasoning", "id": f"rs_{number}", "summary": summary, "encrypted_content": "c2ln"}
+    items = [thought] if says.reasoning or says.thinks else []
+    parts = [{"type": "output_text", "text": says.text, "annotations": []}] if says.text else []
+    parts += [{"type": "refusal", "refusal": says.refuses}] if says.refuses else []
+    if parts:
+        items.append({"type": "message", "id": f"msg_{number}", "role": "assistant", "content": parts})
+    for place, (name, arguments) in enumerate(says.calls):
+        ids = {"id": f"fc_{number}_{place}", "call_id": f"call_{number}_{place}"}
+        items.append({"type": "function_call", **ids, "name": name, "arguments": json.dumps(arguments)})
+    reason = says.ending or ("max_output_tokens" if says.cut_off else None)
+    return {
+        "id": f"resp_{number}",
+        "object": "response",
+        "status": "incomplete" if reason else "completed",
+        "incomplete_details": reason and {"reason": reason},
+        "error": None,
+        "output": items,
+        "usage": says.tokens and _usage(says, "input", "output"),
+    }
 
 
 def _message(says, number):
@@ -242,10 +338,14 @@ def _message(says, number):
         {"type": "tool_use", "id": f"toolu_{number}_{place}", "name": name, "input": arguments}
         for place, (name, arguments) in enumerate(says.calls)
     ]
-    reason = "max_tokens" if says.cut_off else "tool_use" if says.calls else "end_turn"
+    reason = says.ending or ("max_tokens" if says.cut_off else "tool_use" if says.calls else "end_turn")
     body = {"id": f"msg_{number}", "type": "message", "role": "assistant", "content": blocks}
     if says.tokens:
-        body["usage"] = dict(zip(("input_tokens", "output_tokens"), says.tokens, strict=True))
+        counts = {"input_tokens": says.tokens[0], "output_tokens": says.tokens[1] + says.thinks}
+        body["usage"] = counts | {"output_tokens_details": {"thinking_tokens": says.thinks}} | says.usage
+    if says.refuses:
+        details = {"type": "refusal", "category": "cyber", "explanation": says.refuses}
+        reason, body["stop_details"] = "refusal", details
     return body | {"stop_reason": reason, "stop_sequence": None}
 
 

@@ -16,7 +16,7 @@ from rollouts.judges.turn import TurnJudge
 from rollouts.judging import JudgingSettings
 from rollouts.judging.inquiry import SYSTEM
 from rollouts.judging.panel import Docket, Panel
-from tests.support.provider import Error, by_checksum, choice, verdict
+from tests.support.provider import Error, Raw, by_checksum, choice, verdict
 from tests.support.records import episode, tiny_config
 from tests.support.training import Trained
 from trainer.config import RunConfig
@@ -71,7 +71,7 @@ def rule(judge, model, episodes):
 
 
 def test_a_judge_pays_and_an_episode_without_its_score_is_not_trained_on(run, provider):
-    provider.script(*[by_checksum] * 4, "Unreadable.")
+    provider.script(*[by_checksum] * 4, Raw(b"Busy.", 503, {"x-should-retry": "false"}))
     events = run(JUDGED | {"steps": 1, "sampling.group_size": 6}, services=services(provider))
     trained_tokens, values = 0, []
     for group in events.groups(1):
@@ -85,9 +85,9 @@ def test_a_judge_pays_and_an_episode_without_its_score_is_not_trained_on(run, pr
     metrics = events.of("step")[0].metrics
     assert (metrics["unscored"], metrics["reward/good"]) == pytest.approx((1 / 12, fmean(values)))
     assert metrics["trained_tokens"] == trained_tokens > 0
-    assert (tallies(events, "failed"), tallies(events, "calls")) == (1, len(provider.requests))
+    assert (tallies(events, "failed"), tallies(events, "calls")) == (1, len(provider.requests) - 1)
     spent = read_manifest(events.of("checkpoint")[-1].path).spent
-    assert spent == pytest.approx(0.0004 * len(provider.requests))
+    assert spent == pytest.approx(0.0004 * (len(provider.requests) - 1))
 
 
 def test_a_verdicts_metrics_are_charted_and_pay_nothing(tiny_model, provider, tmp_path):
@@ -115,6 +115,8 @@ def test_too_many_failures_pause_the_run_and_it_can_go_on(run, provider):
     events = run(JUDGED, services=services(provider, retries=1))
     assert "The judge good gave no score in 8 of 12 verdicts" in events.paused.cause
     assert "500: Down." in events.paused.cause
+    assert events.paused.type == "paused"
+    assert any(one.text.startswith("The judge good: try 1 of 2 failed") for one in events.of("log"))
     assert (events.curve("unscored"), events.curve("no_signal")) == ([1], [1])
     (checkpoint,) = events.of("checkpoint")
 
@@ -142,8 +144,9 @@ def test_the_cap_pauses_the_run_until_it_is_raised(run, provider):
     assert read_manifest(resumed.of("checkpoint")[-1].path).spent == len(provider.requests) > 6
 
 
-def test_a_wrong_key_pauses_the_run_before_it_trains(run, provider):
+def test_a_wrong_key_fails_the_run_before_it_trains(run, provider):
     events = run(JUDGED | {"eval.tasks": 10}, services=services(provider, key="sk-wrong"))
+    assert events.paused.type == "failed"
     assert "401: Incorrect API key provided: [key]" in events.paused.cause
     assert events.of("step") == []
 

@@ -1,9 +1,8 @@
-"""Asks a registered server once, to show whether it can be used."""
+"""Asks a registered server, to show whether it can be used."""
 
 import contextlib
 
-from rollouts.endpoints import Endpoint, Prompt, Unanswered
-from rollouts.endpoints.client import EndpointClient
+from rollouts.endpoints import Endpoint, Unanswered
 from rollouts.environment_servers import Connection, EnvironmentServer, root_status
 from rollouts.errors import Refusal
 from rollouts.mcp_client import McpClient
@@ -24,11 +23,11 @@ def check(server: Endpoint | McpServer | EnvironmentServer) -> str:
 
 
 def _ask(endpoint: Endpoint) -> str:
-    impatient = endpoint.model_copy(update={"retries": 0, "timeout_seconds": _SECONDS})
-    with contextlib.closing(EndpointClient(impatient)) as client:
-        reply = client.ask(Prompt("Be brief.", "Say OK.", max_tokens=256))
-    tokens = f"{reply.input_tokens} tokens in and {reply.output_tokens} out"
-    return f"It answered {reply.text[:100]!r}, with {tokens}."
+    # Only now, since every page loads this module.
+    from rollouts.endpoints.probe import probe
+
+    seconds = min(endpoint.timeout_seconds, _SECONDS)
+    return probe(endpoint.model_copy(update={"retries": 0, "timeout_seconds": seconds}))
 
 
 def _reach(server: EnvironmentServer) -> str:

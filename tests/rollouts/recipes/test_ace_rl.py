@@ -63,7 +63,7 @@ def test_a_tasks_own_checklist_is_not_written_again(provider):
 def test_without_a_checklist_there_is_no_score(provider):
     grades, trouble = judged(provider, "cat", max_cost=0.0)
     assert (grades, provider.requests, "cap" in trouble) == ([None], [], True)
-    provider.script("I would rather not.")
+    provider.script(*["I would rather not."] * 2)
     assert judged(provider, "cat")[0] == [None]
     assert judged(provider, "cat")[0] == pytest.approx([1 / 3])
 

@@ -1,9 +1,10 @@
-"""The client of model endpoints, against a local server that speaks both providers' formats."""
+"""The client of model endpoints, against a local server that speaks the providers' formats."""
 
-import contextlib
 import gzip
 import json
 import ssl
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,28 +14,12 @@ import pytest
 from pydantic import ValidationError
 
 from rollouts import http_clients
-from rollouts.endpoints import Prompt, TooLong, Unanswered
-from rollouts.endpoints.client import EndpointClient
+from rollouts.endpoints import Prompt, TooLong, Unanswered, transport
 from tests.support.provider import APIS, Error, Provider, Raw, Says
 from tests.support.stack import eventually
 
 PROMPT = Prompt("Be fair.", "Is it right?", max_tokens=50)
 both = pytest.mark.parametrize("api", APIS)
-
-
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        provider.default = "Fine."
-        yield provider
-
-
-@pytest.fixture
-def connect(provider):
-    with contextlib.ExitStack() as stack:
-        yield lambda api="openai", **settings: stack.enter_context(
-            contextlib.closing(EndpointClient(provider.endpoint(api, **settings)))
-        )
 
 
 def test_a_request_is_in_openais_form(provider, connect):
@@ -44,7 +29,7 @@ def test_a_request_is_in_openais_form(provider, connect):
     assert request.body == {
         "model": "judge-1",
         "messages": [{"role": "system", "content": "Be fair."}, {"role": "user", "content": "Is it right?"}],
-        "max_completion_tokens": 50,
+        "max_tokens": 50,
         "temperature": 0,
     }
 
@@ -66,7 +51,7 @@ def test_a_request_is_in_anthropics_form(provider, connect):
 
 @both
 def test_the_url_may_be_given_with_or_without_its_path(provider, connect, api):
-    whole = "/v1/messages" if api == "anthropic" else "/v1/chat/completions"
+    whole = {"openai": "/v1/chat/completions", "responses": "/v1/responses", "anthropic": "/v1/messages"}[api]
     texts = [
         connect(api, url=provider.url + path).ask(PROMPT).text for path in ("", "/", "/v1", "/v1/", whole)
     ]
@@ -96,14 +81,70 @@ def test_a_reply_without_usage_costs_the_most_that_it_could(provider, connect, a
     provider.script(Says("Yes.", tokens=None))
     cost = connect(api).ask(PROMPT).cost
     sent = int(provider.requests[0].headers["content-length"])
-    assert cost == pytest.approx((sent + 1000) * 2e-6 + 50 * 10e-6)
+    written_to_cache = 1 if api == "anthropic" else 1.25
+    assert cost == pytest.approx((sent + 1000) * 2e-6 * written_to_cache + 50 * 10e-6)
 
 
-def test_a_key_in_the_environment_is_not_sent(provider, connect, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-of-this-machine")
-    provider.key = ""
-    assert connect().ask(PROMPT).text == "Fine."
-    assert "authorization" not in provider.requests[0].headers
+@both
+@pytest.mark.parametrize("key", ["", "sk-its-own"])
+def test_nothing_in_the_environment_is_sent_or_obeyed(provider, connect, monkeypatch, api, key):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "ambient")
+    for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_PROFILE"):
+        monkeypatch.setenv(name, "ambient")
+    provider.key = key
+    with Provider() as other:
+        for sdk in ("OPENAI", "ANTHROPIC"):
+            monkeypatch.setenv(f"{sdk}_BASE_URL", other.url)
+            monkeypatch.setenv(f"{sdk}_CUSTOM_HEADERS", "Authorization: Bearer ambient\nX-Team: ambient")
+        monkeypatch.setenv("HTTP_PROXY", other.url)
+        assert connect(api).ask(PROMPT).text == "Fine."
+    headers = provider.requests[0].headers
+    assert "ambient" not in str(headers)
+    assert headers.get("authorization") == (f"Bearer {key}" if key else None)
+
+
+def test_commands_and_pages_load_without_the_sdks():
+    modules = "webapp.cli, webapp.servers.checks, webapp.commands.evaluate, trainer.evaluation"
+    code = f"import sys, {modules}; print({{'openai', 'anthropic'}} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@both
+def test_a_failed_try_is_told_before_the_next_is_made(provider, connect, api):
+    heard = []
+    provider.script(Error(500, "Down.", retry_after=0), lambda request: f"Heard {len(heard)}.")
+    assert connect(api).ask(PROMPT, heard.append).text == "Heard 1."
+    assert heard[0].line == "try 1 of 9 failed, and is tried again in 0 s: the endpoint answered 500: Down."
+    assert heard[0].failure == "the endpoint answered 500: Down."
+
+
+def test_the_same_failure_is_counted_each_time_but_logged_once(provider, connect):
+    client, heard = connect(), []
+    for _ in range(3):
+        provider.script(Error(500, retry_after=0))
+        client.ask(PROMPT, heard.append)
+    assert [(bool(one.line), bool(one.failure)) for one in heard] == [
+        (True, True),
+        (False, True),
+        (False, True),
+    ]
+
+
+@both
+def test_a_silent_endpoint_is_told_of_and_closing_aborts_its_request(provider, connect, monkeypatch, api):
+    monkeypatch.setattr(transport, "_SILENCE_SECONDS", 0.1)
+    over, client, heard = threading.Event(), connect(api), []
+    provider.script(lambda request: over.wait(600) and "Too late.")
+    with ThreadPoolExecutor(1) as threads:
+        asked = threads.submit(client.ask, PROMPT, heard.append)
+        eventually(lambda: heard and provider.requests)
+        client.close()
+        with pytest.raises(Unanswered, match="the job has stopped"):
+            asked.result(60)
+    over.set()
+    assert heard[0].line == "no answer after 0.1 s; a try ends at 600 s"
+    assert heard[-1].cost > 0
 
 
 @both
@@ -123,14 +164,14 @@ def test_a_dropped_connection_is_tried_again_after_a_wait(provider, connect):
 def test_a_server_that_does_not_answer_in_time_is_given_up_on(provider, connect):
     over = threading.Event()
     provider.script(lambda request: over.wait(60) and "Too late.")
-    with pytest.raises(Unanswered, match=r"did not answer \(ReadTimeout\), on try 1"):
+    with pytest.raises(Unanswered, match=r"did not answer in [\d.]+ s \(ReadTimeout\), on try 1"):
         connect(timeout_seconds=0.05, retries=0).ask(PROMPT)
     over.set()
 
 
 def test_so_is_one_that_sends_a_little_at_a_time(provider, connect):
     provider.script(Raw(b" " * 1000, byte_seconds=0.005))
-    with pytest.raises(Unanswered, match=r"did not answer \(ReadTimeout\), on try 1"):
+    with pytest.raises(Unanswered, match=r"did not answer in [\d.]+ s \(ReadTimeout\), on try 1"):
         connect(timeout_seconds=0.3, retries=0).ask(PROMPT)
 
 
@@ -155,8 +196,8 @@ def test_a_rate_limit_holds_back_the_other_requests_too(provider, connect):
     provider.script(Error(429, retry_after=0.5))
     client = connect()
     with ThreadPoolExecutor(1) as threads:
-        threads.submit(client.ask, PROMPT)
-        eventually(lambda: client._held_until > 0)
+        threads.submit(client.ask, PROMPT, (heard := []).append)
+        eventually(lambda: heard)
         client.ask(PROMPT)
     refused, *later = provider.requests
     assert [one.at - refused.at >= 0.5 for one in later] == [True, True]
@@ -213,6 +254,15 @@ def test_a_refused_prompt_does_not_stop_the_next(provider, connect):
         ("openai", Error(429, "Request too large for judge-1 on tokens per min (TPM).", retry_after=0)),
         ("anthropic", Error(400, "prompt is too long: 210000 tokens > 200000 maximum")),
         ("anthropic", Error(413)),
+        ("anthropic", Error(400, "Input is too long for requested model.")),
+        ("anthropic", Says(ending="model_context_window_exceeded")),
+        ("openai", Error(400, "The input token count (9) exceeds the maximum number of tokens allowed (8).")),
+        ("openai", Error(400, "This model's maximum prompt length is 8 but the request contains 9 tokens.")),
+        ("openai", Error(400, "Too many input tokens. Max input tokens: 8, request input token count: 9")),
+        ("openai", Error(400, "Range of input length should be [1, 8]")),
+        ("openai", Error(500, "the request exceeds the available context size")),
+        ("responses", Error(400, "Input tokens exceed the configured limit of 8 tokens.")),
+        ("responses", Raw(b'{"status": "failed", "error": {"code": "context_length_exceeded"}}')),
     ],
 )
 def test_too_long_a_prompt_is_told_from_other_errors(provider, connect, api, error):
@@ -228,11 +278,12 @@ def test_a_refused_key_is_not_quoted(connect, api):
     assert str(failure.value) == "the endpoint answered 401: Incorrect API key provided: [key]"
 
 
-def test_a_redirect_is_not_followed_with_the_key(provider, connect):
+@both
+def test_a_redirect_is_not_followed_with_the_key(provider, connect, api):
     with Provider() as other:
         provider.script(Raw(b"", 307, {"Location": f"{other.url}/v1/chat/completions"}))
         with pytest.raises(Unanswered, match="307"):
-            connect().ask(PROMPT)
+            connect(api).ask(PROMPT)
     assert other.requests == []
 
 
@@ -240,7 +291,7 @@ def test_a_redirect_is_not_followed_with_the_key(provider, connect):
 @pytest.mark.parametrize("body", [b"<html>Sign in</html>", b"[]", b'{"choices": [], "content": 3}'])
 def test_an_answer_in_another_format_is_no_reply(provider, connect, api, body):
     provider.script(Raw(body))
-    with pytest.raises(Unanswered, match=f"not in the {api} format"):
+    with pytest.raises(Unanswered, match="not in the (openai|anthropic) format"):
         connect(api).ask(PROMPT)
 
 

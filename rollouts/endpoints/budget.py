@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rollouts.endpoints import Unanswered
 
@@ -12,7 +12,7 @@ class CapReached(Unanswered):
 
 
 class Budget:
-    """A call first reserves the most that it could cost, so calls in flight cannot overshoot together."""
+    """Each try first reserves what it could cost, so tries in flight cannot overshoot together."""
 
     def __init__(self, cap: float, spent: float = 0) -> None:
         self.cap, self.spent = cap, spent
@@ -21,18 +21,23 @@ class Budget:
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
-    def reserved(self, most: float) -> Iterator[None]:
+    def reserved(self, most: Callable[[], float], margin: Callable[[], float]) -> Iterator[float]:
+        """Wait for room under the cap, hold it, and give the most that the try should cost.
+
+        `margin` is held as well, against a server that overruns its limit. A try with no room for its margin
+        goes alone. Both are functions, since the replies that come meanwhile change them.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: self._fits(most) or not self._reservations)
-            if not self._fits(most):
+            self._changed.wait_for(lambda: self._fits(most() + margin()) or not self._reservations)
+            if not self._fits(needed := most()):
                 self.reached = True
                 raise CapReached(f"the call could have passed the spending cap of ${self.cap:,g}")
-            self._reservations.append(most)
+            self._reservations.append(held := needed + margin())
         try:
-            yield
+            yield needed
         finally:
             with self._changed:
-                self._reservations.remove(most)
+                self._reservations.remove(held)
                 self._changed.notify_all()
 
     def spend(self, cost: float) -> None:
