@@ -291,7 +291,7 @@ def test_a_redirect_is_not_followed_with_the_key(provider, connect, api):
 @pytest.mark.parametrize("body", [b"<html>Sign in</html>", b"[]", b'{"choices": [], "content": 3}'])
 def test_an_answer_in_another_format_is_no_reply(provider, connect, api, body):
     provider.script(Raw(body))
-    with pytest.raises(Unanswered, match="not in the (openai|anthropic) format"):
+    with pytest.raises(Unanswered, match=r"not in the (openai|anthropic) format"):
         connect(api).ask(PROMPT)
 
 

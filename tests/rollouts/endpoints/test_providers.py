@@ -158,7 +158,8 @@ def test_tools_are_renamed_for_the_provider_and_their_calls_named_back(provider,
     example = Message(role="assistant", content="", tool_calls=[ToolCall(name=names[0], arguments="{}")])
     prompt = replace(PROMPT, tools=[ToolDefinition(name=one) for one in names], earlier=[example])
     client = connect(api)
-    assert [call.name for call in (reply := client.ask(prompt)).calls] == names
+    reply = client.ask(prompt)
+    assert [call.name for call in reply.calls] == names
     assert provider.requests[0].tools[1] == "files_read"
     assert client.ask(answered(prompt, reply)).text == "Fine."
     assert "files.read" not in json.dumps(provider.requests[1].body)
