@@ -36,9 +36,8 @@ class Masker:
         self._spellings = {text: kind for kind, value in self._secrets for text in _spellings(value)}
 
     def knowing(self, secrets: Iterable[Secret]) -> "Masker":
-        return (
-            self if not (more := list(secrets)) else Masker(self._secrets + more, only_these=self._only_these)
-        )
+        more = list(secrets)
+        return Masker(self._secrets + more, only_these=self._only_these) if more else self
 
     def find(self, text: str, *, setting: bool = False) -> list[Found]:
         """In order. Those that overlap are joined, under the kind of the first."""
@@ -78,32 +77,52 @@ class Masker:
 
     def data(self, value: Data) -> Data:
         """A copy of nested dicts and lists, such as messages. `{"password": "swordfish"}` may be a task's."""
-        masked: Data = self._walk(value, "", False, 0)
+        masked: Data = self._walk(value, "", False, 0, self._are_clean(value))
         return masked
 
     def settings(self, value: Data) -> Data:
         """Like `data`, but whatever a secret-named setting holds is masked."""
-        masked: Data = self._walk(value, "", True, 0)
+        masked: Data = self._walk(value, "", True, 0, self._are_clean(value))
         return masked
 
-    def _walk(self, value: Any, name: str, setting: bool, depth: int) -> Any:
+    def _are_clean(self, value: Any) -> bool:
+        """Whether none of its texts holds a secret. One look at them all is far quicker than one at each."""
+        texts, waiting = set(), [value]
+        while waiting:
+            if isinstance(one := waiting.pop(), str):
+                texts.add(one)
+            elif isinstance(one, dict):
+                waiting += [*one, *one.values()]
+            elif isinstance(one, list | tuple):
+                waiting += one
+        return not self.find("\n\n".join(texts))
+
+    def _walk(self, value: Any, name: str, setting: bool, depth: int, clean: bool) -> Any:
         if isinstance(value, str):
-            if name and not self._only_these and _holds_secret(name, value, setting):
+            if secrecy(name) and not self._only_these and _holds_secret(name, value, setting):
                 return mask_of(name.strip("-"))
-            return self.text(value, setting=setting)
-        if isinstance(value, dict | list | tuple) and depth > _DEEPEST:
-            return value if self.text(flat := repr(value)) == flat else mask_of("nested too deeply")
+            may_assign = setting and ("=" in value or ":" in value or "--" in value)
+            return value if clean and not may_assign else self.text(value, setting=setting)
+        if not isinstance(value, dict | list | tuple):
+            is_pin = setting and type(value) is int and name.lower().endswith(("password", "passwd"))
+            return mask_of(name) if is_pin else value
+        if depth > _DEEPEST:
+            return value if clean or self._are_clean(value) else mask_of("nested too deeply")
         if isinstance(value, dict):
-            keys = [self.text(key) if isinstance(key, str) else key for key in value]
+            value = value if clean else self._with_keys_masked(value)
             return {
-                key: self._walk(item, inner, setting or key in _SETTINGS, depth + 1)
-                for key, (inner, item) in zip(keys, _members(value, name), strict=True)
+                key: self._walk(item, inner, setting or key in _SETTINGS, depth + 1, clean)
+                for key, (inner, item) in zip(value, _members(value, name), strict=True)
             }
-        if isinstance(value, list | tuple):
-            items = [self._walk(item, inner, setting, depth + 1) for inner, item in _members(value, name)]
-            return items if isinstance(value, list) else tuple(items)
-        is_pin = setting and type(value) is int and name.lower().endswith(("password", "passwd"))
-        return mask_of(name) if is_pin else value
+        items = [self._walk(item, inner, setting, depth + 1, clean) for inner, item in _members(value, name)]
+        return items if isinstance(value, list) else tuple(items)
+
+    def _with_keys_masked(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        masked: dict[Any, Any] = {}
+        for key, item in value.items():
+            shown = self.text(key) if isinstance(key, str) else key
+            masked[f"{shown} {len(masked)}" if shown in masked else shown] = item
+        return masked
 
     def _known_in(self, text: str) -> Iterator[Found]:
         for value, kind in self._spellings.items():
@@ -169,9 +188,9 @@ def _restored(edited: Any, original: Any, shown: Any, using: Masker) -> Any:
 def _members(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Each item with the name that it goes by: its key, a `name` beside it, or the flag before it."""
     if isinstance(value, Mapping):
+        is_group = secrecy(name) == "sure" and name.lower().endswith(("keys", "secrets", "passwords"))
         for key, item in value.items():
             given = value.get("name", name) if key == "value" else key
-            is_group = secrecy(name) == "sure" and name.lower().endswith(("keys", "secrets", "passwords"))
             yield (name if is_group and not secrecy(str(given)) else str(given)), item
         return
     before = None

@@ -21,7 +21,9 @@ def mask_group(group: Group, using: Masker | None = None) -> Group:
 
 def mask_episode(episode: Episode, using: Masker | None = None) -> Episode:
     """A secret in its own metadata is masked throughout it."""
-    using = (using or masker()).knowing(secrets_of(episode.metadata))
+    # A plain word there is rather the secret of a guessing game.
+    own = [(kind, value) for kind, value in secrets_of(episode.metadata) if not value.isalpha()]
+    using = (using or masker()).knowing(own)
     texts = episode.model_dump(include=_TEXTS)
     masked = using.data(texts)
     changed = {name: masked[name] for name in _TEXTS if masked[name] != texts[name]}

@@ -74,7 +74,7 @@ def secrets_in(text: str, *, setting: bool = False) -> Iterator[Found]:
         yield from _private_keys(text)
     if "://" in text:
         yield from _url_passwords(text)
-    yield from _named(text, setting and "\n" not in text)
+    yield from _named(text, setting and "\n" not in text and "\\n" not in text)
 
 
 def _of_providers(text: str) -> Iterator[Found]:
@@ -136,7 +136,7 @@ def _is_assigned(name: str, before: str, value: re.Match[str], setting: bool) ->
         # Alone, `key` and `sig` are mostly those of a table or a cache.
         return name.lower() not in ("key", "sig") or before.endswith(("?", "&"))
     if setting:
-        return sign == "=" or is_flag or bool(value["scheme"])
+        return sign == "=" or is_flag or bool(value["scheme"] or value["quote"])
     is_variable = name.isupper() and (not value["quote"] or before.endswith(("export ", "declare -x ")))
     is_exact = sign == "=" and (is_variable or is_flag or before.endswith(("?", "&", ";")))
     return len(secret) >= 6 and (is_exact or bool(value["scheme"])) and value["next"] not in (",", ")")

@@ -7,6 +7,7 @@ from django.urls import reverse
 
 from trainer import controls as records
 from webapp.accounts.models import User
+from webapp.masking import MaskedText
 from webapp.runs.models import Run
 
 
@@ -20,7 +21,7 @@ class Control(models.Model):
     name = models.TextField(blank=True, help_text="Of the reward, judge or detector.")
     weight = models.FloatField(default=0)
     step = models.IntegerField(null=True, help_text="The first that it applies to.")
-    refusal = models.TextField(blank=True, help_text="Why the trainer could not apply it.")
+    refusal = MaskedText(blank=True, help_text="Why the trainer could not apply it.")
     author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
     created_at = models.DateTimeField(db_default=Now())
 

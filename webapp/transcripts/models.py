@@ -12,6 +12,7 @@ from django.urls import reverse
 
 from rollouts import episode as records
 from webapp.accounts.models import Project
+from webapp.masking import MaskedJson, MaskedSettings, MaskedText
 from webapp.runs.models import Run
 
 UNFINISHED = ("", records.StopReason.INTERRUPTED)
@@ -30,8 +31,8 @@ class Task(models.Model):
     project = models.ForeignKey(Project, models.CASCADE, related_name="tasks", db_index=False)
     digest = models.CharField(max_length=64, help_text="Of the key, prompt and grading: keys alone collide.")
     key = models.TextField(help_text="The id in its dataset.")
-    prompt = models.TextField()
-    grading = models.JSONField()
+    prompt = MaskedText()
+    grading = MaskedJson()
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["project", "digest"], name="task_once")]
@@ -45,9 +46,9 @@ class Opening(models.Model):
 
     project = models.ForeignKey(Project, models.CASCADE, related_name="+", db_index=False)
     digest = models.CharField(max_length=64)
-    messages = models.JSONField()
-    tools = models.JSONField()
-    request = models.TextField(help_text="The last user message, which is the part that search reads.")
+    messages = MaskedJson()
+    tools = MaskedJson()
+    request = MaskedText(help_text="The last user message, which is the part that search reads.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["project", "digest"], name="opening_once")]
@@ -62,7 +63,7 @@ class Group(models.Model):
     split = models.CharField(max_length=8, choices=Split)
     policy_version = models.IntegerField(null=True)
     trained = models.BooleanField(null=True, help_text="Null until that is decided.")
-    skip_reason = models.TextField(blank=True)
+    skip_reason = MaskedText(blank=True)
     superseded = models.BooleanField(default=False)
 
     class Meta:
@@ -84,7 +85,7 @@ class Episode(models.Model):
     split = models.CharField(max_length=8, choices=Split, blank=True)
     stop_reason = models.CharField(max_length=32, blank=True, help_text="Empty while it is being played.")
     superseded = models.BooleanField(default=False, help_text="A resumed run repeated its step.")
-    metadata = models.JSONField(default=dict)
+    metadata = MaskedSettings(default=dict)
     created_at = models.DateTimeField(db_default=Now())
     stands_for = models.FloatField(
         db_default=1, help_text="Episodes: itself, and its share of those that thinning has deleted."
@@ -136,15 +137,15 @@ class FinalState(models.Model):
     """What the environment found once the episode was over. It can be large, so lists do not carry it."""
 
     episode = models.OneToOneField(Episode, models.CASCADE, primary_key=True, related_name="final_state")
-    values = models.JSONField()
+    values = MaskedJson()
 
 
 class Turn(models.Model):
     episode = models.ForeignKey(Episode, models.CASCADE, related_name="turns", db_index=False)
     index = models.IntegerField(help_text="From 0; pages count from 1.")
-    reasoning = models.TextField(blank=True)
-    text = models.TextField(blank=True)
-    replies = models.JSONField(default=list)
+    reasoning = MaskedText(blank=True)
+    text = MaskedText(blank=True)
+    replies = MaskedJson(default=list)
     sampled = models.BooleanField(default=True)
 
     class Meta:
@@ -157,9 +158,9 @@ class ToolCall(models.Model):
     episode = models.ForeignKey(Episode, models.CASCADE, related_name="tool_calls", db_index=False)
     turn = models.IntegerField()
     position = models.IntegerField()
-    name = models.TextField(blank=True)
-    arguments = models.TextField(blank=True)
-    result = models.TextField(null=True)  # noqa: DJ001  (a call that was never answered is not an empty result)
+    name = MaskedText(blank=True)
+    arguments = MaskedText(blank=True)
+    result = MaskedText(null=True)  # a call that was never answered is not an empty result
     error = models.BooleanField(default=False)
 
     class Meta:
@@ -185,7 +186,7 @@ class Score(models.Model):
     status = models.CharField(max_length=16, help_text="ok, failed or not_applicable.")
     value = models.FloatField(null=True)
     weight = models.FloatField(default=1)
-    reason = models.TextField(blank=True)
+    reason = MaskedText(blank=True)
     judgement = models.JSONField(null=True, help_text="The model, tokens and cost behind a judge's score.")
 
     objects = ScoreQuerySet.as_manager()

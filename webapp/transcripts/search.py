@@ -15,6 +15,8 @@ from django.db import connection
 from django.db.models import BooleanField, Exists, Func, OuterRef, Q, QuerySet, TextField, Value
 from django.db.models.expressions import RawSQL
 
+from rollouts.masking import Masker
+from webapp.masking import masker
 from webapp.transcripts.models import Episode, ToolCall, Turn, Unindexed
 from webapp.transcripts.pieces import pieces
 
@@ -24,6 +26,8 @@ _SAMPLE = 400
 _COMMON = 0.05
 _LONGEST_WALK = 25_000
 _MARGIN = 60
+_READ_MARGIN = 500
+"""More is read than is shown, since a secret that is cut would not be recognised."""
 
 _INDEX = """
 WITH batch AS MATERIALIZED (
@@ -98,6 +102,8 @@ def matching_ids(ordered: QuerySet[Episode], text: str, limit: int) -> list[int]
     Common text is found soonest by reading episodes in order, and rare text by the trigram index. The
     planner cannot tell which this is, since it keeps no statistics on long values.
     """
+    if masker().find(text):
+        return []  # pages show a mask, even where the text was stored before it became a known secret
     pattern = "%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%"
     if not re.search(r"[^\W_]{3}", text):
         return _walk(ordered, pattern, limit)  # it may have no trigram to look up
@@ -139,17 +145,21 @@ def written_by_policy(text: str) -> Q:
 def snippets(episode_ids: Sequence[int], text: str) -> dict[int, Snippet]:
     """Each episode's first match, in its own case."""
     with connection.cursor() as cursor:
-        cursor.execute(_SNIPPETS, {"ids": list(episode_ids), "text": text, "margin": _MARGIN})
-        return {
-            episode_id: Snippet(
-                None if turn is None else turn + 1,
-                field,
-                body[:at],
-                body[at : at + length],
-                body[at + length :],
-            )
-            for episode_id, turn, field, at, length, body in cursor.fetchall()
-        }
+        cursor.execute(_SNIPPETS, {"ids": list(episode_ids), "text": text, "margin": _READ_MARGIN})
+        rows = cursor.fetchall()
+    using = masker()
+    return {
+        episode_id: Snippet(None if turn is None else turn + 1, field, *parts)
+        for episode_id, turn, field, at, length, body in rows
+        if (parts := _around(body, at, at + length, using))
+    }
+
+
+def _around(body: str, start: int, end: int, using: Masker) -> tuple[str, str, str] | None:
+    """The match between its margins, or None if it lies in a secret."""
+    if any(one.start < end and start < one.end for one in using.find(body)):
+        return None
+    return using.text(body[:start])[-_MARGIN:], body[start:end], using.text(body[end:])[:_MARGIN]
 
 
 def _walk(ordered: QuerySet[Episode], pattern: str, limit: int) -> list[int]:
