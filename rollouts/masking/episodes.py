@@ -6,8 +6,9 @@ from itertools import accumulate
 from rollouts.episode import Episode, Group, Task, Tokens
 from rollouts.masking import Masker, mask_of, masker, secrets_of
 
-HIDDEN = -1
-"""Stands for the id of a token that was part of a secret, since a tokenizer could spell that again."""
+HIDDEN = 2**31 - 2
+"""Stands for the id of a token that was part of a secret, which a tokenizer could spell again.
+It is the largest that a run file takes, and in no vocabulary."""
 
 _TEXTS = {"messages", "tools", "turns", "scores", "metadata", "state"}
 

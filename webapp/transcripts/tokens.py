@@ -3,6 +3,7 @@
 from bisect import bisect
 from typing import NamedTuple
 
+from rollouts.masking.episodes import HIDDEN
 from webapp import formats
 from webapp.transcripts.models import Episode, TokenArrays
 from webapp.transcripts.packing import unpack
@@ -30,7 +31,8 @@ class TokenView(NamedTuple):
 
     @property
     def description(self) -> str:
-        where = f"position {self.position}, id {self.id}"
+        which = "part of a secret" if self.id == HIDDEN else f"id {self.id}"
+        where = f"position {self.position}, {which}"
         if self.logprob is None:
             return f"{where}, not sampled: loss mask 0"
         mask = "loss mask 1" if self.trained else "sampled but not trained on"
