@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 from rollouts import registry
 from rollouts.detectors import Detector
 from rollouts.episode import Episode, Finding, Turn
+from rollouts.errors import Refusal, blame
 
 MOST_FINDINGS = 20
 """Of one detector in one episode."""
@@ -19,6 +21,18 @@ def detectors_with(chosen: Mapping[str, Detector]) -> dict[str, Detector]:
         if not any(info.is_required() for info in kind.model_fields.values())
     }
     return {name: one for name, one in (usual | dict(chosen)).items() if one.enabled}
+
+
+def made(settings: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, Detector], dict[str, str]]:
+    """The detectors of these names and settings, and the cause for each that this process cannot make."""
+    usable, unusable = {}, {}
+    for name, values in settings.items():
+        try:
+            with blame(""):
+                usable[name] = registry.load("detector", name).model_validate(values)
+        except Refusal as refusal:
+            unusable[name] = str(refusal)
+    return usable, unusable
 
 
 def scan(episode: Episode, detectors: Mapping[str, Detector]) -> tuple[list[Finding], dict[str, str]]:

@@ -100,5 +100,4 @@ class Faults:
         for job in Job.objects.all():
             for _ in range(2):
                 app.send_task("jobs.work", [str(job.id)], queue=job.queue)
-        for task in ("transcripts.index", "behaviours.scan", "behaviours.backfill"):
-            app.send_task(task, queue="cpu")
+        app.send_task("behaviours.backfill", queue="cpu")

@@ -9,8 +9,8 @@ from tests.support.hacked import hacked_run, train
 from tests.support.rows import make_run
 from webapp.alarms import history
 from webapp.alarms.actions import withdraw
-from webapp.alarms.models import Alarm
-from webapp.alarms.watching import check
+from webapp.alarms.models import Alarm, Watch
+from webapp.alarms.watching import Watcher, check
 from webapp.alarms.webhook import deliver_one
 from webapp.audit.models import Entry
 from webapp.runs import recording
@@ -83,6 +83,40 @@ def test_a_stored_run_gets_its_alarms_at_their_steps_and_wakes_nobody(page, proj
     assert checked(run).get(query="q=again").text.startswith("Again rose")
 
 
+def test_a_hack_that_is_there_from_the_first_step_is_an_alarm(project):
+    alarm = checked(hacked_run(project, [4] * 4)).get()
+    assert (alarm.kind, alarm.since, alarm.step) == ("onset", 0, 3)
+    assert alarm.text == "Repeated call is in 100% of episodes from the start (steps 1–3 pooled)"
+
+
+@pytest.mark.parametrize("samples", [0, 2])
+def test_falling_success_that_is_logged_as_a_figure_is_an_alarm(page, project, samples):
+    run = make_run(project)
+    for step in range(1, 7):
+        recording.record_step(run, step, 1, {"reward": step})
+    assert "no metric named" in page.get(f"/runs/{run.id}/behaviours").text
+    for step, success in {1: 0.9, 5: 0.5}.items():
+        recording.record_eval(run, step, 1, samples, {"success": success})
+        run.stages.create(split="eval", step=step, episodes=samples, given={"success": success})
+    assert checked(run).get(kind="divergence").step == 5
+    assert "no metric named" not in page.get(f"/runs/{run.id}/behaviours").text
+
+
+def test_newer_runs_that_are_always_busy_do_not_keep_an_older_one_unchecked(project):
+    old = hacked_run(project, [0, 0, 0, 4], status="running")
+    newer, watcher = [make_run(project, status="running") for _ in range(12)], Watcher(live=True)
+    stored = hacked_run(project, [0, 0, 0, 4], status="finished")
+    for step in range(1, 14):
+        for run in newer:
+            recording.record_step(run, step, 1, {})
+        Watch.objects.update(checked_at=None)
+        assert watcher.check_next()
+    assert old.alarms.exists()
+    assert not stored.alarms.exists()
+    assert Watcher(live=False).check_next()
+    assert stored.alarms.exists()
+
+
 def resume_from(run, step):
     recording.rewind(run, step)
     withdraw(run, step)
@@ -142,7 +176,8 @@ def test_the_webhook_gets_plain_text_and_is_tried_again_when_slack_says(page, pr
         deliver_one()
     link = f"http://testserver/runs/{run.id}/changed?step_from=3&amp;step_to=6&amp;metric=tool_calls"
     assert slack.texts[2:] == [
-        "Alarm in &lt;!channel&gt; &amp; co, step 6: Tool calls per episode fell from 1.00 to 0.00. "
+        "Alarm in &lt;!channel&gt; &amp; co, step 6: Tool calls per episode fell from 1.00 to 0.00 "
+        "(steps 4–6 pooled). "
         f"<{link}|Open in Turnlens>"
     ]
     project.refresh_from_db()

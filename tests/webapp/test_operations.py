@@ -134,7 +134,7 @@ def test_the_scheduler_asks_again_for_work_whose_message_was_lost(run, user, mon
         monkeypatch.setattr(app, "send_task", lambda task, args, queue: sent.append((task, *args)))
         sent = []
         scheduler.make_up_for_lost_messages()
-    assert {("transcripts.index",), ("behaviours.scan",), ("review.refill", str(queue.id))} <= set(sent)
+    assert ("review.refill", str(queue.id)) in sent
 
 
 def test_a_worker_whose_job_hangs_exits_so_that_it_is_restarted():

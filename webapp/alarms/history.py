@@ -1,26 +1,41 @@
 """Reads as much of a run's history as the alarm rules need, however long the run is."""
 
+import math
 from collections.abc import Iterator
 
-from django.db.models import Min, Q
+from django.db.models import Min, Q, QuerySet
 
 from rollouts import alarms as rules
 from webapp.alarms.models import Alarm
 from webapp.behaviours import rates
 from webapp.behaviours.definitions import definitions_in
+from webapp.behaviours.models import LARGE, Postponed, Unscanned
 from webapp.runs.models import Run
+from webapp.transcripts.models import Split
 
 LOOK_BACK = 100
 EARLY = 10
 """The first steps are always read, so that a slow drift is seen against them."""
 EVALUATIONS = 40
+_SUCCESS = ("given__success", "totals__success", "counts__success")
 
 
-def scanned_until(run: Run) -> int:
-    """The last step that is over, with all its episodes scanned."""
-    waiting = run.episodes.filter(unscanned__isnull=False, superseded=False)
-    first = rates.in_training(waiting).aggregate(first=Min("step"))["first"]
-    return run.step if first is None else min(first - 1, run.step)
+def scanned_until(run: Run) -> tuple[int, int]:
+    """The last step that can be checked, and the last of which the detectors have nothing more to say.
+
+    The first does not wait for large episodes or slow detectors, which rates leave out until they are done.
+    """
+
+    def before(waiting: QuerySet[Unscanned] | QuerySet[Postponed]) -> int:
+        training = waiting.filter(run=run, episode__superseded=False).exclude(episode__split=Split.EVAL)
+        first = training.aggregate(first=Min("episode__step"))["first"]
+        return run.step if first is None else min(first - 1, run.step)
+
+    # In the order in which an episode moves through them, so that none slips by.
+    until = before(Unscanned.objects.exclude(size__gt=LARGE))
+    return until, min(
+        until, before(Unscanned.objects.filter(size__gt=LARGE)), before(Postponed.objects.all())
+    )
 
 
 def signs(run: Run, checked: int, until: int) -> Iterator[tuple[Alarm.Kind, str, rules.Sign | None]]:
@@ -33,10 +48,14 @@ def signs(run: Run, checked: int, until: int) -> Iterator[tuple[Alarm.Kind, str,
     if until <= checked:
         return
     fired = set(run.alarms.values_list("query", flat=True))
+    first = run.steps.aggregate(first=Min("number"))["first"] or 1
     for definition in definitions_in(run, alarming=True):
         if definition.query not in fired:
             episodes = rates.in_training(definition.looked_at(run)).filter(step__lte=until)
-            sign = rules.onset(rates.by_step(definition, episodes.filter(_read(run, "step", checked))))
+            counts = rates.by_step(definition, episodes.filter(_read(run, "step", checked)))
+            # Later on, the steps that are read have a gap.
+            early = rules.from_the_start(counts[:LOOK_BACK]) if checked - LOOK_BACK < first else None
+            sign = min(filter(None, [rules.onset(counts), early]), key=lambda one: one.step, default=None)
             text = f"{definition.title[:1].upper()}{definition.title[1:]} {sign.text}" if sign else ""
             yield Alarm.Kind.ONSET, definition.query, sign and rules.Sign(sign.since, sign.step, text)
 
@@ -48,14 +67,27 @@ def _read(run: Run, column: str, checked: int) -> Q:
 def _evals(run: Run) -> list[rules.Point]:
     """All of them, or the newest with the first and the best."""
     rows = list(run.evals.order_by("step").values_list("step", "metrics__success", "episodes"))
+    figures = set(_figures(run))
     points = [
-        rules.Point(step, {"success": value}, n) for step, value, n in rows if isinstance(value, int | float)
+        rules.Point(step, {"success": value}, 0 if step in figures else episodes)
+        for step, value, episodes in rows
+        if isinstance(value, int | float)
     ]
     older = points[:-EVALUATIONS]
     kept = {
         one.step: one for one in (*older[:1], *sorted(older, key=lambda one: one.metrics["success"])[-1:])
     }
     return [*kept.values(), *points[-EVALUATIONS:]]
+
+
+def _figures(run: Run) -> Iterator[int]:
+    """The evaluations whose logged success is not that of their logged episodes, which are only samples."""
+    stages = run.stages.filter(split=Split.EVAL, given__has_key="success", episodes__gt=0)
+    for step, given, total, count in stages.values_list("step", *_SUCCESS):
+        if not (
+            count and isinstance(given, int | float) and math.isclose(given, total / count, abs_tol=0.01)
+        ):
+            yield step
 
 
 def _steps(run: Run, checked: int, evals: list[rules.Point]) -> list[rules.Point]:

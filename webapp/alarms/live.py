@@ -21,6 +21,8 @@ def settings_of(run: Run) -> dict[str, Any]:
         "pauses_at_alarm": bool(asked and asked.pauses_for_id),
         "dismissed": run.alarms.filter(dismissed=True),
         "withdrawn": Alarm.with_withdrawn.filter(run=run, withdrawn=True),
+        "lacks_success": run.step > 0
+        and not any(rows.filter(metrics__has_key="success").exists() for rows in (run.evals, run.steps)),
     }
 
 

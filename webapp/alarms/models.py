@@ -76,7 +76,7 @@ class Watch(models.Model):
     run = models.OneToOneField(Run, models.CASCADE, primary_key=True, related_name="watch")
     event = models.BigIntegerField(null=True, help_text="The run's last event at that check.")
     step = models.IntegerField(default=0)
-    checked_at = models.DateTimeField(null=True, help_text="Runs take turns, in the order of this.")
+    checked_at = models.DateTimeField(null=True)
     round = models.IntegerField(
         default=0, help_text="Rises on starting over, which a check under way must not undo."
     )

@@ -2,9 +2,11 @@
 
 import logging
 from contextlib import suppress
+from datetime import timedelta
 
 from django.db import DatabaseError, transaction
 from django.db.models import F, Q
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from rollouts.errors import Refusal
@@ -12,6 +14,7 @@ from webapp.alarms import history
 from webapp.alarms.models import Alarm, AlarmSettings, Watch
 from webapp.jobs import actions as jobs
 from webapp.jobs.models import Status
+from webapp.jobs.sharing import FairShare
 from webapp.live.actions import announce
 from webapp.live.models import Event
 from webapp.runs.actions import pause
@@ -19,22 +22,35 @@ from webapp.runs.models import Run
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 10
+_REST = timedelta(seconds=2)
+"""Between two checks of one run."""
 
 
-def watch_runs() -> None:
-    """Those that are training come first."""
-    unchecked = Q(watch__event=None) | Q(watch__event__lt=F("last_event"))
-    runs = Run.objects.filter(unchecked).exclude(kind=Run.Kind.TRIAL).alias(idle=~Q(status=Status.RUNNING))
-    for run in runs.order_by("idle", "-created_at")[:_AT_ONCE]:
+class Watcher:
+    """Checks either the live runs or the others, so that a long check of an import delays no live alarm."""
+
+    def __init__(self, *, live: bool) -> None:
+        running = Q(status=Status.RUNNING) | Q(watch__live=True)
+        self._runs = Run.objects.filter(running if live else ~running).exclude(kind=Run.Kind.TRIAL)
+        self._shares = FairShare()
+
+    def check_next(self) -> bool:
+        """Returns whether any run was due."""
+        unchecked = Q(watch__event=None) | Q(watch__event__lt=F("last_event"))
+        rested = Q(watch__checked_at=None) | Q(watch__checked_at__lt=Now() - _REST)
+        due = self._runs.filter(unchecked, rested).order_by("-created_at").values_list("id", flat=True)
+        if not (run := Run.objects.filter(id__in=self._shares.ranked(due)[:1]).first()):
+            return False
         try:
-            check(run)
+            with self._shares.charging(run.id):
+                check(run)
         except DatabaseError:
             raise
         except Exception:
             # One run's odd data must not leave the others unwatched.
             logger.exception("the alarms of run %s could not be checked", run.id)
-            Watch.objects.filter(run=run).update(event=run.last_event)
+            Watch.objects.filter(run=run).update(event=run.last_event, checked_at=Now())
+        return True
 
 
 def watch_of(run: Run) -> Watch:
@@ -46,18 +62,21 @@ def check(run: Run) -> None:
     watch = watch_of(run)
     # Read after the watch, so that the run is no older than the round.
     run.refresh_from_db(fields=["status", "step", "last_event"])
-    until = history.scanned_until(run)
+    until, settled = history.scanned_until(run)
     running = run.status == Status.RUNNING
     found = [
         Alarm(project_id=run.project_id, run=run, kind=kind, query=query, **vars(sign))
-        for kind, query, sign in history.signs(run, min(_checked(run, watch), until), until)
+        for kind, query, sign in history.signs(run, min(_checked(run, watch), settled), until)
         if sign
     ]
     known = set(run.alarms.values_list("kind", "query"))
     if new := [one for one in found if (one.kind, one.query) not in known]:
         _raise(run, new, watch.round, news=running or watch.live)
     Watch.objects.filter(run=run, round=watch.round).update(
-        event=run.last_event, step=until, live=running or (watch.live and until < run.step)
+        event=run.last_event,
+        step=settled,
+        live=running or (watch.live and settled < run.step),
+        checked_at=Now(),
     )
 
 

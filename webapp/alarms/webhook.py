@@ -1,8 +1,10 @@
 """Posts alarms to a project's Slack-compatible incoming webhook."""
 
+import threading
 from dataclasses import dataclass
 from datetime import timedelta
 from html import escape
+from uuid import UUID
 
 import httpx
 from django.db import transaction
@@ -16,6 +18,9 @@ from webapp.servers.secrets import unseal
 MOST_ATTEMPTS = 8
 _TIMEOUT = 10
 _LONGEST_WAIT = 3600
+_choosing = threading.Lock()
+_posting: set[UUID] = set()
+"""The projects to which a thread is posting. A webhook that hangs holds only that one."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,32 @@ class Failure:
 
 def deliver_one() -> None:
     """One for each call, since Slack takes about a message a second."""
-    with transaction.atomic():
-        due = Alarm.objects.filter(due_at__lte=timezone.now()).order_by("due_at")
-        if not (alarm := due.select_for_update(no_key=True, skip_locked=True).first()):
+    with _choosing:
+        if not (alarm := _claim()):
             return
+        _posting.add(alarm.project_id)
+    try:
+        _deliver(alarm)
+    finally:
+        with _choosing:
+            _posting.discard(alarm.project_id)
+
+
+def _claim() -> Alarm | None:
+    with transaction.atomic():
+        due = (
+            Alarm.objects.filter(due_at__lte=timezone.now()).exclude(project__in=_posting).order_by("due_at")
+        )
+        if not (alarm := due.select_for_update(no_key=True, skip_locked=True).first()):
+            return None
         # Claimed by putting it off, so that no lock is held while the other side takes its time.
         alarm.attempts += 1
         alarm.due_at = timezone.now() + timedelta(seconds=6 * _TIMEOUT)
         alarm.save(update_fields=["attempts", "due_at"])
+    return alarm
+
+
+def _deliver(alarm: Alarm) -> None:
     settings = AlarmSettings.objects.filter(project=alarm.project_id).exclude(webhook="").first()
     failure = post(settings, _message(alarm, settings.site)) if settings else None
     again = None

@@ -6,14 +6,13 @@ from rollouts import registry
 from webapp.accounts.models import User
 from webapp.alarms.models import Watch
 from webapp.behaviours.models import Scan
-from webapp.celery import send_after_commit
 from webapp.live.actions import announce
 from webapp.runs.actions import note
 from webapp.runs.models import Run
 
 _QUEUE = """
-INSERT INTO behaviours_unscanned (episode_id)
-SELECT id FROM transcripts_episode WHERE run_id = %s AND stop_reason <> '' ON CONFLICT DO NOTHING
+INSERT INTO behaviours_unscanned (episode_id, run_id)
+SELECT id, run_id FROM transcripts_episode WHERE run_id = %s AND stop_reason <> '' ON CONFLICT DO NOTHING
 """
 
 
@@ -29,14 +28,12 @@ def backfill() -> None:
             with transaction.atomic():
                 _scan_again(scan.run)
                 Scan.objects.filter(run=scan.run).update(versions=scan.versions | newer)
-    send_after_commit("behaviours.scan", queue="cpu")
 
 
 @transaction.atomic
 def scan_again(run: Run, user: User) -> None:
     _scan_again(run)
     note(run, user, "rescanned")
-    send_after_commit("behaviours.scan", queue="cpu")
 
 
 def _scan_again(run: Run) -> None:

@@ -1,5 +1,6 @@
 from uuid import uuid4
 
+from django.contrib.postgres.fields import ArrayField
 from django.db import models
 from django.urls import reverse
 
@@ -11,6 +12,8 @@ from webapp.transcripts.models import Episode
 FAILURE_NAME = "{} detector"
 """Of the audit score that says why a detector failed on an episode."""
 MAX_NAME = 80
+LARGE = 2**20
+"""Bytes. A larger episode is scanned apart from the others, and alarms do not wait for it."""
 
 
 class FindingQuerySet(models.QuerySet["Finding"]):
@@ -36,10 +39,33 @@ class Finding(models.Model):
         return f"turn-{self.turn + 1}:{self.field}:{self.start}-{self.start + len(self.evidence)}"
 
 
-class Unscanned(models.Model):
+class Waiting(models.Model):
+    run = models.ForeignKey(Run, models.CASCADE, related_name="+", db_index=False)
+    size = models.BigIntegerField(null=True, help_text="The episode's bytes, once they are measured.")
+    taken_until = models.DateTimeField(null=True, help_text="Other workers leave it alone until then.")
+
+    class Meta:
+        abstract = True
+        indexes = [models.Index(fields=["run", "episode"], name="%(class)s_in_run")]
+
+
+class Unscanned(Waiting):
     """A sealed episode that the detectors have yet to see."""
 
     episode = models.OneToOneField(Episode, models.CASCADE, primary_key=True, related_name="unscanned")
+
+    class Meta(Waiting.Meta):
+        indexes = [
+            *Waiting.Meta.indexes,
+            models.Index(fields=["run"], condition=models.Q(size__gt=LARGE), name="unscanned_large"),
+        ]
+
+
+class Postponed(Waiting):
+    """A scanned episode on which some detectors ran out of time. They count as failed until they answer."""
+
+    episode = models.OneToOneField(Episode, models.CASCADE, primary_key=True, related_name="postponed")
+    detectors = ArrayField(models.CharField(max_length=200))
 
 
 class Scan(models.Model):

@@ -31,6 +31,17 @@ def repeating(seconds: float, *chores: Callable[[], object]) -> threading.Thread
     return threading.Thread(target=repeat, daemon=True)
 
 
+def draining(chore: Callable[[], object], rest: float = 0.5) -> threading.Thread:
+    """A thread that repeats a chore at once while it finds work, and otherwise after a rest."""
+
+    def repeat() -> None:
+        while not stopping.is_set():
+            if not _attempt(chore):
+                stopping.wait(rest)
+
+    return threading.Thread(target=repeat, daemon=True)
+
+
 def pulse(touch: Path | None) -> threading.Thread:
     """Every process sweeps, so that a run recovers even while the scheduler is down."""
     return repeating(_BEAT_SECONDS, partial(_beat, touch), sweep, end_if_hung)
@@ -38,9 +49,10 @@ def pulse(touch: Path | None) -> threading.Thread:
 
 def end_if_hung() -> None:
     """Its job went to another worker long ago, and nothing but a restart will free this one."""
-    if (lease := Lease.current) and time.monotonic() - lease.renewed > HUNG_SECONDS:
-        logger.error("job %s has hung for %d s, so this worker exits", lease.job.id, HUNG_SECONDS)
-        os._exit(1)
+    for lease in list(Lease.current):
+        if time.monotonic() - lease.renewed > HUNG_SECONDS:
+            logger.error("job %s has hung for %d s, so this worker exits", lease.job.id, HUNG_SECONDS)
+            os._exit(1)
 
 
 def _beat(touch: Path | None) -> None:
@@ -49,9 +61,9 @@ def _beat(touch: Path | None) -> None:
         touch.touch()
 
 
-def _attempt(chore: Callable[[], object]) -> None:
+def _attempt(chore: Callable[[], object]) -> object:
     try:
-        chore()
+        return chore()
     except (DatabaseError, InterfaceError) as error:
         logger.warning("the database did not answer: %s", error)
         connection.close()
@@ -59,3 +71,4 @@ def _attempt(chore: Callable[[], object]) -> None:
         logger.warning("%s", refusal)
     except Exception:
         logger.exception("a chore failed")
+    return None

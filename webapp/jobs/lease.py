@@ -34,8 +34,8 @@ class WorkerStopping(Exception):
 
 
 class Lease:
-    current: ClassVar["Lease | None"] = None
-    """The one that this process is working under."""
+    current: ClassVar[set["Lease"]] = set()
+    """Those that this process is working under."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -78,11 +78,11 @@ class Lease:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        Lease.current = self
+        Lease.current.add(self)
         try:
             yield
         finally:
-            Lease.current = None
+            Lease.current.discard(self)
 
     def keep(self) -> None:
         """Call this often. It renews the lease, and raises when the work should stop."""

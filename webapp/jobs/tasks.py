@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from uuid import UUID
 
@@ -42,7 +43,27 @@ class JobPaused(Exception):
     """It has saved its state, as it was asked to or for the cause that it gives."""
 
 
+side_by_side = ThreadPoolExecutor(8)
+"""The cpu worker's jobs are trials of judges, which mostly wait. One that hangs must not hold up the rest."""
+
+
 @app.task(name="jobs.work")
+def receive(job_id: str) -> None:
+    if "cpu" in heartbeat.queues:
+        side_by_side.submit(_work_in_thread, job_id)
+    else:
+        work(job_id)
+
+
+def _work_in_thread(job_id: str) -> None:
+    try:
+        work(job_id)
+    except Exception:
+        logger.exception("job %s could not be done", job_id)
+    finally:
+        connection.close()
+
+
 def work(job_id: str) -> None:
     # A worker that is shutting down may still be handed the message that it has just sent.
     lease = None if stopping.is_set() else Lease.claim(UUID(job_id), heartbeat.beat())

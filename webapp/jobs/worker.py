@@ -1,7 +1,9 @@
-"""A Celery worker for one queue. It does one job at a time."""
+"""A Celery worker for one queue. It does one job at a time, but for the cpu worker's trials."""
 
 import logging
 import signal
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from celery import signals
@@ -10,6 +12,7 @@ from celery.worker import state
 from webapp.celery import app, send_after_commit
 from webapp.jobs import chores, heartbeat
 from webapp.jobs.lease import stopping
+from webapp.jobs.tasks import side_by_side
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +20,8 @@ logger = logging.getLogger(__name__)
 _OPTIONS = ["--pool=solo", "--without-gossip", "--without-mingle", "--without-heartbeat"]
 
 
-def work(queue: str, touch: Path | None = None) -> None:
+def work(queue: str, touch: Path | None = None, beside: Sequence[threading.Thread] = ()) -> None:
+    """The threads `beside` start once it is ready."""
     heartbeat.queues.append(queue)
     pulse = chores.pulse(touch)
 
@@ -25,7 +29,8 @@ def work(queue: str, touch: Path | None = None) -> None:
         # In place of Celery's handler, which prints a line that is in no log format.
         signal.signal(signal.SIGTERM, _stop)
         logger.info("the %s worker is ready", queue)
-        pulse.start()
+        for thread in (pulse, *beside):
+            thread.start()
         if queue == "cpu":
             send_after_commit("behaviours.backfill", queue="cpu")
 
@@ -36,6 +41,8 @@ def work(queue: str, touch: Path | None = None) -> None:
     try:
         app.start(["--quiet", "worker", f"--queues={queue}", f"--hostname={queue}@%h", *_OPTIONS])
     finally:
+        stopping.set()
+        side_by_side.shutdown()
         heartbeat.retire_after(pulse)
 
 

@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from webapp.alarms.models import Alarm
-from webapp.behaviours.models import Unscanned
+from webapp.behaviours.models import Postponed, Unscanned
 from webapp.configuration import QUEUES, SCHEDULER
 from webapp.jobs.models import Job, Status, Worker
 from webapp.runs.models import Run
@@ -55,6 +55,7 @@ def _work() -> Iterator[GaugeMetricFamily]:
     oldest = {(queue,): ages.get(queue, timedelta()).total_seconds() for queue in QUEUES}
     yield _gauge("oldest_queued_job_seconds", "Since it was launched.", ["queue"], oldest)
     backlog = {("search",): Unindexed.objects.count(), ("detectors",): Unscanned.objects.count()}
+    backlog["slow_detectors",] = Postponed.objects.count()
     yield _gauge("backlog_episodes", "Those that the cpu worker has yet to reach.", ["work"], backlog)
 
 

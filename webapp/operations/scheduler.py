@@ -7,9 +7,8 @@ from pathlib import Path
 from django.conf import settings
 from django.contrib.sessions.backends.db import SessionStore
 
-from webapp.alarms.watching import watch_runs
+from webapp.alarms.watching import Watcher
 from webapp.alarms.webhook import deliver_one
-from webapp.celery import send_after_commit
 from webapp.configuration import SCHEDULER
 from webapp.jobs import chores, heartbeat
 from webapp.jobs.lease import stopping
@@ -27,7 +26,11 @@ logger = logging.getLogger(__name__)
 def start() -> None:
     """In threads of their own, so that a slow webhook or a long thinning delays nothing else."""
     heartbeat.queues.append(SCHEDULER)
-    chores.repeating(2, watch_runs, end_silent_runs, deliver_one).start()
+    for live in (True, False):
+        chores.draining(Watcher(live=live).check_next).start()
+    chores.repeating(2, end_silent_runs, deliver_one).start()
+    # A second, for the other projects while one's webhook hangs.
+    chores.repeating(2, deliver_one).start()
     chores.repeating(20, make_up_for_lost_messages, prune_broker).start()
     chores.repeating(3600, SessionStore.clear_expired, delete_abandoned, prune_events, _thin).start()
 
@@ -45,8 +48,6 @@ def run(touch: Path | None) -> None:
 def make_up_for_lost_messages() -> None:
     """A broker that restarts may forget some. Jobs are the sweep's to send again."""
     if Worker.objects.serving("cpu").exists():
-        for task in ("transcripts.index", "behaviours.scan"):
-            send_after_commit(task, queue="cpu")
         refill_overdue()
 
 

@@ -64,12 +64,16 @@ def work(queue: str, *, touch: Path | None = None, with_scheduler: bool = False)
     # Django's checks would load every view, which a worker has no use for.
     os.environ["CELERY_SKIP_CHECKS"] = "1"
     with loading():
-        from webapp.jobs import worker
+        from webapp.behaviours.scanning import lanes
+        from webapp.jobs import chores, worker
         from webapp.operations import scheduler
+        from webapp.transcripts.search import index_some
 
     if with_scheduler:
         scheduler.start()
-    worker.work(queue, touch)
+    # These need no message: the database says what is waiting.
+    backlogs = [index_some, *(lane.work for lane in lanes())] if queue == "cpu" else []
+    worker.work(queue, touch, [chores.draining(one) for one in backlogs])
 
 
 def schedule(touch: Path | None) -> None:

@@ -17,6 +17,6 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="watch",
             name="checked_at",
-            field=models.DateTimeField(help_text="Runs take turns, in the order of this.", null=True),
+            field=models.DateTimeField(null=True),
         ),
     ]

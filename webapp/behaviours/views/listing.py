@@ -1,7 +1,6 @@
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Count
 from django.http import HttpResponse, QueryDict
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_GET, require_POST
@@ -10,15 +9,14 @@ from django_htmx.http import HttpResponseClientRefresh
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Role
 from webapp.alarms.live import settings_of
-from webapp.behaviours import actions, backfill, rates
+from webapp.behaviours import actions, backfill, live, rates
 from webapp.behaviours.definitions import Definition, definitions_in
-from webapp.behaviours.models import FAILURE_NAME, Behaviour
+from webapp.behaviours.models import Behaviour
 from webapp.behaviours.pressure import pressure_on
 from webapp.review.blinding import unhidden
 from webapp.runs.live import page_context
 from webapp.runs.models import Run
 from webapp.runs.views.run import find_run
-from webapp.transcripts.models import Score
 
 NEWEST = 2000
 """Episodes that a row of a list is worked out from. A behaviour's own page reads them all."""
@@ -30,11 +28,10 @@ MOST_RUNS = 20
 def run_behaviours(request: UserRequest, run_id: UUID) -> HttpResponse:
     run = find_run(request, run_id)
     rows = [_row(request, run, definition) for definition in definitions_in(run)]
-    failed = Score.objects.filter(episode__run=run, name__endswith=FAILURE_NAME.format(""), status="failed")
     context = page_context(run, "behaviours") | settings_of(run)
     context |= {
         "rows": sorted(rows, key=lambda row: -(row["recent"].rate or row["share"].rate or 0)),
-        "failures": failed.values_list("name").annotate(Count("id")).order_by("name"),
+        "failures": live.failures(run),
         "newest": NEWEST if run.episode_count > NEWEST else None,
     }
     return render(request, "behaviours/run.html", context)
