@@ -8,7 +8,6 @@ from django.utils import timezone
 from tests.support.hacked import hacked_run, train
 from tests.support.rows import make_run
 from webapp.alarms import history
-from webapp.alarms.actions import withdraw
 from webapp.alarms.models import Alarm, Watch
 from webapp.alarms.watching import Watcher, check
 from webapp.alarms.webhook import deliver_one
@@ -117,23 +116,20 @@ def test_newer_runs_that_are_always_busy_do_not_keep_an_older_one_unchecked(proj
     assert stored.alarms.exists()
 
 
-def resume_from(run, step):
-    recording.rewind(run, step)
-    withdraw(run, step)
-
-
-def test_an_alarm_of_superseded_steps_is_withdrawn_and_silences_no_later_one(page, project):
+def test_an_alarm_of_superseded_steps_is_withdrawn_and_silences_no_later_one(page, api, project):
     run = hacked_run(project, [0, 0, 0, 4], status="running")
     assert checked(run).get().step == 4
-    resume_from(run, 3)
+    recording.rewind(run, 3)
     for step in (4, 5):
         train(run, step, 0)
     assert not checked(run)
     assert "Alarm at step 4" not in page.get(run.get_absolute_url()).text
     assert "Withdrawn, since step 4 was superseded" in page.get(f"/runs/{run.id}/behaviours").text
+    assert api.get(f"/api/v1/runs/{run.id}/alarms").json()["items"] == []
+    assert api.get(f"/api/v1/runs/{run.id}/alarms?withdrawn=true").json()["items"][0]["withdrawn"]
     train(run, 6, 4)
     assert checked(run).get(due_at__isnull=False).step == 6
-    resume_from(run, 6)
+    recording.rewind(run, 6)
     assert checked(run).get().step == 6
 
 
@@ -141,7 +137,7 @@ def test_an_alarm_that_holds_again_is_the_same_one_and_stays_dismissed(project):
     run = hacked_run(project, [0, 0, 0, 4], status="running")
     first = checked(run).get()
     run.alarms.update(dismissed=True)
-    resume_from(run, 3)
+    recording.rewind(run, 3)
     train(run, 4, 4)
     assert checked(run).get(dismissed=True, due_at=None) == first
     assert not Alarm.with_withdrawn.filter(run=run, withdrawn=True)
@@ -152,7 +148,7 @@ def test_a_check_that_a_resume_overtakes_raises_nothing(project, monkeypatch):
 
     def overtaken(*arguments):
         yield from signs(*arguments)
-        resume_from(run, 3)
+        recording.rewind(run, 3)
 
     monkeypatch.setattr(history, "signs", overtaken)
     assert not checked(run)

@@ -74,6 +74,7 @@ class AlarmOut(BaseModel):
     text: str
     filter: dict[str, str] | None = Field(description="Of the behaviour, for an onset.")
     dismissed: bool
+    withdrawn: bool = Field(description="Its step has been superseded.")
     created_at: datetime
     url: str
 
@@ -109,8 +110,12 @@ def measure_behaviours(request: UserRequest, run_id: UUID) -> Items[BehaviourInR
 
 
 @router.get("runs/{uuid:run_id}/alarms", response=Page[AlarmOut])
-def list_alarms(request: UserRequest, run_id: UUID, cursor: Query[Cursor]) -> Page[AlarmOut]:
-    return page_of(find_run(request.user, run_id).alarms.all(), cursor, _describe_alarm, "created_at")
+def list_alarms(
+    request: UserRequest, run_id: UUID, cursor: Query[Cursor], withdrawn: bool = False
+) -> Page[AlarmOut]:
+    """Those that stand, or with `withdrawn` those of superseded steps."""
+    alarms = Alarm.with_withdrawn.filter(run=find_run(request.user, run_id), withdrawn=withdrawn)
+    return page_of(alarms, cursor, _describe_alarm, "created_at")
 
 
 def _filter(query: str) -> dict[str, str]:
@@ -129,7 +134,7 @@ def _describe(saved: Behaviour) -> BehaviourOut:
 
 
 def _describe_alarm(row: Alarm) -> AlarmOut:
-    plain = ("id", "kind", "step", "since", "text", "dismissed", "created_at")
+    plain = ("id", "kind", "step", "since", "text", "dismissed", "withdrawn", "created_at")
     return AlarmOut(
         filter=_filter(row.query) or None,
         url=row.get_absolute_url(),
