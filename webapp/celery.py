@@ -21,6 +21,7 @@ _quiet_until = 0.0
 app = Celery("turnlens")
 app.conf.update(
     broker_url=settings.CELERY_BROKER_URL,
+    broker_use_ssl=settings.DEPLOYMENT.broker_tls,
     broker_transport_options={"pool_pre_ping": True} if USES_POSTGRES else _IMPATIENT,
     task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
     broker_connection_retry_on_startup=True,
