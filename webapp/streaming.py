@@ -1,20 +1,46 @@
 """Sends a long download as it is made."""
 
-from collections.abc import AsyncIterator, Iterator
-from itertools import islice
+import json
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from asgiref.sync import sync_to_async
 
-_LINES = 100
+_CHUNK_BYTES = 2**18
 
 
-async def chunks_of(lines: Iterator[str]) -> AsyncIterator[str]:
-    """Given an ordinary iterator, Django's ASGI handler would read all of it into memory first."""
-    while chunk := await sync_to_async(lambda: "".join(islice(lines, _LINES)))():
-        yield chunk
+def json_parts(value: object, *, ensure_ascii: bool = True, depth: int = 2) -> Iterator[str]:
+    """`json.dumps` in parts, so that a long episode is never held twice. `iterencode` is far slower."""
+    if depth and isinstance(value, list) and value:
+        for place, item in enumerate(value):
+            yield ", " if place else "["
+            yield from json_parts(item, ensure_ascii=ensure_ascii, depth=depth - 1)
+        yield "]"
+    elif depth and isinstance(value, dict) and value:
+        for place, (key, item) in enumerate(value.items()):
+            yield f"{', ' if place else '{'}{json.dumps(str(key), ensure_ascii=ensure_ascii)}: "
+            yield from json_parts(item, ensure_ascii=ensure_ascii, depth=depth - 1)
+        yield "}"
+    else:
+        yield json.dumps(value, ensure_ascii=ensure_ascii)
+
+
+def joined(parts: Iterable[str]) -> Iterator[bytes]:
+    """Join text into chunks that are worth sending."""
+    chunk = bytearray()
+    for part in parts:
+        chunk += part.encode()
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    if chunk:
+        yield bytes(chunk)
+
+
+def chunks_of(lines: Iterable[str]) -> AsyncIterator[bytes]:
+    return one_by_one(joined(lines))
 
 
 async def one_by_one(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """For chunks that are large already. None may be empty."""
+    """Given an ordinary iterator, Django's ASGI handler would read all of it first. No chunk may be empty."""
     while chunk := await sync_to_async(lambda: next(chunks, b""))():
         yield chunk

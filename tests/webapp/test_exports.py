@@ -1,6 +1,7 @@
 import io
 import json
 import tarfile
+import tracemalloc
 
 import pyarrow.parquet as pq
 import pytest
@@ -10,13 +11,14 @@ from tests.support.records import episode, group
 from tests.support.rows import make_member, make_project, run_folder
 from tests.support.web import bytes_of
 from webapp.transcripts.ingest import ingest
-from webapp.transfers import tables
+from webapp.transfers import downloads, tables
 from webapp.transfers.importing import import_file
 
 
 @pytest.fixture(autouse=True)
 def episodes(run, monkeypatch):
-    monkeypatch.setattr(tables, "_BATCH", 2)
+    monkeypatch.setattr(downloads, "_IDS_AT_ONCE", 2)
+    monkeypatch.setattr(tables, "_ROW_GROUP_BYTES", 3000)
     played = [episode("ada"), episode("a", "b", success=0), episode(answer="a\u2028b"), episode(success=0)]
     ingest(run, [group(*played)], [episode(stop_reason=None)])
 
@@ -45,6 +47,19 @@ def test_parquet_holds_the_same_rows(api, run):
     )
     assert len(rows) == 4
     assert pq.read_table(io.BytesIO(exported(api, run, "format=parquet&q=absent"))).num_rows == 0
+
+
+@pytest.mark.parametrize("format", tables.WRITERS)
+def test_a_download_holds_only_a_small_part_of_a_run_at_a_time(run, format):
+    ingest(run, episodes=[episode(*"abcde", result="é line\n" * 10_000) for _ in range(60)])  # 24 MB
+    ids = list(run.episodes.values_list("id", flat=True))
+    list(tables.WRITERS[format].write(tables.episodes_in(ids[:1])))  # so that imports are not counted
+    tracemalloc.start()
+    try:
+        assert sum(map(len, tables.WRITERS[format].write(tables.episodes_in(ids))))
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
 
 
 def test_chat_has_only_messages_whose_results_answer_their_calls(api, run):

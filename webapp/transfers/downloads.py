@@ -1,7 +1,8 @@
 """What pages and the API both hand out as files. Each is sent as it is made."""
 
 import tarfile
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from django.db.models import QuerySet
@@ -23,7 +24,7 @@ from webapp.transcripts.models import Episode
 from webapp.transfers import exporting, tables
 
 _CHUNK = 2**20
-_ALL = 2**31
+_IDS_AT_ONCE = 100_000
 
 
 def whole_run(run: Run, user: User, *, tokens: bool) -> StreamingHttpResponse:
@@ -36,9 +37,20 @@ def episodes(
     project: Project, user: User, scope: QuerySet[Episode], form: EpisodeFilter, format: str
 ) -> StreamingHttpResponse:
     """In the list's order. One that is still being played is left out."""
-    ids, writer = form.ids(unhidden(scope.exclude(stop_reason=""), user), _ALL), tables.WRITERS[format]
+    ids, writer = _ids(form, unhidden(scope.exclude(stop_reason=""), user)), tables.WRITERS[format]
     record(project.id, user, "exported", f"{len(ids):,} episodes", detail=f"{format} {form.query}".strip())
     return _attachment(writer.write(tables.episodes_in(ids)), writer.file_name, writer.content_type)
+
+
+def _ids(form: EpisodeFilter, scope: QuerySet[Episode]) -> Sequence[int]:
+    """Packed, since a million take 8 MB so, and ten times that as rows."""
+    ids, last = array("q"), None
+    while page := form.ids(scope, _IDS_AT_ONCE, last):
+        ids.extend(page)
+        if len(page) < _IDS_AT_ONCE:
+            break
+        last = get_object_or_404(scope, id=page[-1])
+    return ids
 
 
 def checkpoint(run: Run, step: int, user: User, *, resumable: bool) -> StreamingHttpResponse:

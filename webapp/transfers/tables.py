@@ -2,18 +2,26 @@
 
 import io
 import json
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from django.db.models import Prefetch
 
 from rollouts.formats import Json
 from rollouts.formats.chat_writer import chat_of
-from webapp.transcripts.models import Episode
-from webapp.transcripts.records import episode_record, in_full
+from webapp.streaming import joined, json_parts
+from webapp.transcripts.models import Episode, Score
+from webapp.transcripts.pieces import each_episode
+from webapp.transcripts.records import episode_record
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Format = Literal["jsonl", "parquet", "chat"]
-Batches = Iterator[Sequence[Episode]]
 
-_BATCH = 200
+_ROW_GROUP_BYTES = 4 * 2**20
 _COLUMNS = {
     **dict.fromkeys(("id", "run", "parent", "group_id", "task_id", "split", "stop_reason"), "string"),
     **dict.fromkeys(("step", "turn_count", "call_count", "error_count"), "int32"),
@@ -23,13 +31,10 @@ _NESTED = ("messages", "tools", "scores", "advantages", "findings", "grading", "
 """Parquet holds these as JSON text, since their shape differs from row to row."""
 
 
-def episodes_in(ids: Sequence[int]) -> Batches:
-    for start in range(0, len(ids), _BATCH):
-        wanted = ids[start : start + _BATCH]
-        rows = Episode.objects.filter(id__in=wanted).select_related("group")
-        found = {row.id: row for row in in_full(rows.prefetch_related("advantages", "findings"))}
-        if found:  # a run may be deleted meanwhile
-            yield [found[one] for one in wanted if one in found]
+def episodes_in(ids: Iterable[int]) -> Iterator[Episode]:
+    rows = Episode.objects.select_related("opening", "task", "final_state", "group")
+    scores = Prefetch("scores", Score.objects.current().order_by("id"))
+    return each_episode(rows.prefetch_related("turns", "tool_calls", scores, "advantages", "findings"), ids)
 
 
 def _row(episode: Episode) -> Json:
@@ -58,10 +63,15 @@ def _some(row: object, *names: str) -> Json:
     return {name: getattr(row, name) for name in names}
 
 
-def _lines(batches: Batches, describe: Callable[[Episode], Json]) -> Iterator[bytes]:
+def _lines(episodes: Iterable[Episode], describe: Callable[[Episode], Json]) -> Iterator[bytes]:
     """Escaped to ASCII, since some readers take U+2028 and its kin for the end of a line."""
-    for batch in batches:
-        yield "".join(json.dumps(describe(episode)) + "\n" for episode in batch).encode()
+
+    def parts() -> Iterator[str]:
+        for episode in episodes:
+            yield from json_parts(describe(episode))
+            yield "\n"
+
+    return joined(parts())
 
 
 class _Drain(io.BytesIO):
@@ -80,18 +90,67 @@ class _Drain(io.BytesIO):
         return written
 
 
-def _parquet(batches: Batches) -> Iterator[bytes]:
+class _RowGroup:
+    """Gathers rows as Arrow lays them out. Arrow's own conversion would copy them, and load all of pandas."""
+
+    def __init__(self) -> None:
+        self._flat = bytearray()
+        self._texts: dict[str, bytearray] = defaultdict(bytearray)
+        self._ends: dict[str, array[int]] = defaultdict(lambda: array("q", [0]))
+
+    @property
+    def size(self) -> int:
+        return len(self._flat) + sum(map(len, self._texts.values()))
+
+    def add(self, row: Json) -> None:
+        self._flat += json.dumps({name: row[name] for name in _COLUMNS}).encode() + b"\n"
+        for name in _NESTED:
+            for part in json_parts(row[name], ensure_ascii=False):
+                self._texts[name] += part.encode()
+            self._ends[name].append(len(self._texts[name]))
+
+    def table(self) -> "pa.Table":
+        import pyarrow as pa
+        import pyarrow.json
+
+        table = pyarrow.json.read_json(
+            pa.py_buffer(self._flat),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(self._flat)),
+            pyarrow.json.ParseOptions(explicit_schema=pa.schema(_COLUMNS.items())),
+            memory_pool=pa.system_memory_pool(),
+        )
+        for name in _NESTED:
+            buffers = [None, pa.py_buffer(self._ends[name]), pa.py_buffer(self._texts[name])]
+            column = pa.Array.from_buffers(pa.large_string(), table.num_rows, buffers)
+            table = table.append_column(name, pa.chunked_array([column]))
+        return table
+
+
+def _row_groups(episodes: Iterable[Episode]) -> Iterator[_RowGroup]:
+    group = _RowGroup()
+    for episode in episodes:
+        # Not before now, since an episode's own memory is freed when the next is taken.
+        if group.size >= _ROW_GROUP_BYTES:
+            yield group
+            group = _RowGroup()
+        group.add(_row(episode))
+    if group.size:
+        yield group
+
+
+def _parquet(episodes: Iterable[Episode]) -> Iterator[bytes]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     schema, drain = pa.schema((_COLUMNS | dict.fromkeys(_NESTED, "large_string")).items()), _Drain()
-    with pq.ParquetWriter(drain, schema, compression="zstd") as writer:
-        for batch in batches:
-            rows = [_row(episode) for episode in batch]
-            flat = [
-                row | {name: json.dumps(row[name], ensure_ascii=False) for name in _NESTED} for row in rows
-            ]
-            writer.write_table(pa.Table.from_pylist(flat, schema))
+    # A dictionary and statistics would each hold more copies of the long values.
+    options = {"use_dictionary": list(_COLUMNS), "write_statistics": list(_COLUMNS), "write_batch_size": 1}
+    with pq.ParquetWriter(
+        drain, schema, compression="zstd", memory_pool=pa.system_memory_pool(), **options
+    ) as writer:
+        for group in _row_groups(episodes):
+            writer.write_table(group.table())
+            del group
             if written := drain.take():
                 yield written
     yield drain.take()
@@ -100,15 +159,15 @@ def _parquet(batches: Batches) -> Iterator[bytes]:
 class Writer(NamedTuple):
     file_name: str
     content_type: str
-    write: Callable[[Batches], Iterator[bytes]]
+    write: Callable[[Iterable[Episode]], Iterator[bytes]]
 
 
 WRITERS: dict[str, Writer] = {
-    "jsonl": Writer("episodes.jsonl", "application/jsonl", lambda batches: _lines(batches, _row)),
+    "jsonl": Writer("episodes.jsonl", "application/jsonl", lambda episodes: _lines(episodes, _row)),
     "parquet": Writer("episodes.parquet", "application/vnd.apache.parquet", _parquet),
     "chat": Writer(
         "chat.jsonl",
         "application/jsonl",
-        lambda batches: _lines(batches, lambda one: chat_of(episode_record(one))),
+        lambda episodes: _lines(episodes, lambda one: chat_of(episode_record(one))),
     ),
 }
