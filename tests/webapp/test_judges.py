@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from django.db import connection
 
+from rollouts.episode import Score as ScoreRecord
 from rollouts.errors import Refusal
 from tests.support.provider import Error, Provider, choice, claims, ratings, verdict
 from tests.support.records import TINY, episode, group
@@ -16,6 +17,7 @@ from webapp.jobs import actions as jobs
 from webapp.jobs.models import Job
 from webapp.judges import actions, scoring, trials
 from webapp.judges.models import Judge
+from webapp.judges.sitting import Sitting
 from webapp.runs import actions as run_actions
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Score
@@ -201,10 +203,84 @@ def test_failures_are_counted_and_only_they_are_asked_again(page, run, user, ver
 
 def test_too_many_failures_pause_a_scoring(run, user, version, provider):
     searches(run, 30)
-    provider.default = Error(401, "The key was revoked.")
+    provider.script(verdict("yes"))
+    provider.default = Error(400, "The model was retired.")
     job = work(scoring.start(run, version, user, {}).job)
     assert (job.status, len(audits(run))) == ("paused", 12)
-    assert "The key was revoked." in job.error
+    assert "The model was retired." in job.error
+
+
+@pytest.mark.parametrize("episodes", [2, 24])
+def test_a_scoring_or_a_trial_in_which_every_call_failed_has_failed(page, run, user, version, provider, episodes):
+    searches(run, episodes)
+    provider.default = Error(401, "The key was revoked.")
+    for _ in range(3):
+        job = work(scoring.start(run, version, user, {}).job)
+        assert job.status == "failed"
+        assert "The key was revoked." in job.error
+    job = work(trials.start(run.project, actions.parse(version.values), trials.spread_over(run, 2)))
+    shown = page.get(f"/judging/{job.id}").text
+    assert "The trial failed" in shown
+    assert "The key was revoked." in shown
+    assert "Verdicts" not in shown
+    provider.default = verdict("yes")
+    assert work(scoring.start(run, version, user, {}).job).status == "finished"
+
+
+def test_a_retry_shows_with_its_cause_while_the_job_goes_on(page, run, user, version, provider, monkeypatch):
+    searches(run, 1)
+    register(provider, retries=1)
+    seen, warn = [], Sitting._warn
+
+    def look(sitting, line):
+        warn(sitting, line)
+        job = sitting.lease.job
+        paths = [run.get_absolute_url()] if job.run else [f"/judging/{job.id}", "/judges"]
+        seen.extend("Overloaded." in (text := page.get(path).text) and "tried again" in text for path in paths)
+
+    monkeypatch.setattr(Sitting, "_warn", look)
+    draft = actions.parse(version.values | {"question": "Another?"})
+    for job in (scoring.start(run, version, user, {}).job, trials.start(run.project, draft, trials.spread_over(run, 1))):
+        provider.script(Error(500, "Overloaded."))
+        assert work(job).status == "finished"
+        assert job.activity == "Judging"
+    assert seen == [True] * 3
+
+
+def test_a_trial_shows_every_verdict_of_a_long_episode(page, run, version):
+    ingest(run, [group(episode(*(f"query {n}" for n in range(40))))])
+    job = work(trials.start(run.project, actions.parse(version.values), trials.spread_over(run, 1)))
+    assert page.get(f"/judging/{job.id}").text.count("It names the town.") == 40
+
+
+def test_imported_scores_of_the_same_name_are_kept_apart_from_a_judges_own(run, user, version, provider):
+    played = episode("Ada", result="Lima")
+    theirs = {"value": 0.25, "turn": 0, "source": "judge"}
+    played.scores += [ScoreRecord(name="useful v1", role="audit", **theirs), ScoreRecord(name="useful v1/why", role="metric", **theirs)]
+    ingest(run, [group(played)])
+    for _ in range(2):
+        assert work(scoring.start(run, version, user, {}).job).status == "finished"
+    assert len(provider.requests) == 1
+    totals = run.episodes.get().score_totals
+    assert {name: value for name, value in totals.items() if "useful" in name} == {
+        "useful v1": 1,
+        "useful v1 (imported)": 0.25,
+        "useful v1 (imported)/why": 0.25,
+    }
+
+
+def test_an_edit_that_missed_another_is_shown_the_conflict_and_keeps_its_text(page, version):
+    path = version.judge.get_absolute_url()
+    late = as_shown(page, path, max_tokens=77)
+    save(page, path, question="From the first tab?")
+    refused = page.post(path, late)
+    assert refused.status_code == 400
+    assert "saved version 2 while you were editing" in refused.text
+    assert "From the first tab?" in refused.text
+    assert version.judge.versions.count() == 2
+    again = {field.name: field.value() for field in refused.context["form"] if field.name in late}
+    assert page.post(path, again).status_code == 302
+    assert version.judge.versions.first().definition["max_tokens"] == 77
 
 
 def test_old_failures_do_not_keep_a_resumed_scoring_from_the_rest(run, user, version, provider):
@@ -212,7 +288,7 @@ def test_old_failures_do_not_keep_a_resumed_scoring_from_the_rest(run, user, ver
     provider.default = lambda request: (
         "No idea." if re.search(r"Passage (\d|1[01]):", request.text) else verdict("no")
     )
-    assert work(scoring.start(run, version, user, {}).job).status == "paused"
+    assert work(scoring.start(run, version, user, {}).job).status == "failed"
     job = work(scoring.start(run, version, user, {}).job)
     assert (job.status, job.tallies.values_list("verdicts", "failed").get()) == ("finished", (30, 12))
 
@@ -225,7 +301,7 @@ def test_one_bad_ranking_is_one_failure_and_is_asked_once(run, user, provider):
     provider.default = "No idea."
     for calls in (1, 2):
         assert (work(scoring.start(run, ranking, user, {}).job).status, len(provider.requests)) == (
-            "finished",
+            "failed",
             calls,
         )
 

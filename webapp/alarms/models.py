@@ -5,6 +5,7 @@ from django.db.models import F
 from django.urls import reverse
 
 from webapp.accounts.models import Project, User
+from webapp.masking import MaskedText
 from webapp.runs.models import Run
 
 
@@ -29,14 +30,14 @@ class Alarm(models.Model):
     query = models.TextField(blank=True, help_text="Of the behaviour, for an onset.")
     since = models.IntegerField(help_text="The last step at which all seemed well.")
     step = models.IntegerField(help_text="The first at which its rule held.")
-    text = models.TextField()
+    text = MaskedText()
     created_at = models.DateTimeField(auto_now_add=True)
     dismissed = models.BooleanField(default=False)
     withdrawn = models.BooleanField(default=False, help_text="Its step has been superseded.")
 
     due_at = models.DateTimeField(null=True, help_text="When to try the webhook next; null for never.")
     attempts = models.IntegerField(default=0)
-    undelivered = models.TextField(blank=True, help_text="Why the webhook last failed.")
+    undelivered = MaskedText(blank=True, help_text="Why the webhook last failed.")
 
     objects = StandingAlarms()
     with_withdrawn = models.Manager()  # noqa: DJ012  (ruff takes it for a field)

@@ -6,6 +6,7 @@ from django.urls import reverse
 
 from rollouts.detectors import FLAGGED
 from webapp.accounts.models import Project
+from webapp.masking import MaskedText
 from webapp.runs.models import Run
 from webapp.transcripts.models import Episode
 
@@ -28,8 +29,8 @@ class Finding(models.Model):
     detector = models.CharField(max_length=200)
     field = models.CharField(max_length=50)
     start = models.IntegerField(help_text="Where in the field the evidence is, in code points.")
-    evidence = models.TextField()
-    reason = models.TextField(blank=True)
+    evidence = MaskedText()
+    reason = MaskedText(blank=True)
     score = models.FloatField()
 
     objects = FindingQuerySet.as_manager()

@@ -6,6 +6,7 @@ from django.db.models.functions import Now
 
 from webapp.accounts.models import Project, User
 from webapp.gpus import APPLE_GPU
+from webapp.masking import MaskedText
 
 WORKER_SILENCE = timedelta(seconds=20)
 """A worker that has been silent this long counts as gone."""
@@ -68,7 +69,7 @@ class Job(models.Model):
     kind = models.CharField(max_length=16, choices=Kind)
     queue = models.CharField(max_length=32)
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED, db_index=True)
-    error = models.TextField(blank=True, help_text="Why it failed, or paused by itself.")
+    error = MaskedText(blank=True, help_text="Why it failed, or paused by itself.")
 
     needs_device = models.CharField(
         max_length=8, default="cpu", help_text="With auto, GPUs if there are any."
@@ -85,7 +86,7 @@ class Job(models.Model):
     sent_at = models.DateTimeField(db_default=Now())
     resends = models.IntegerField(default=0, help_text="Messages that an idle worker did not take.")
 
-    activity = models.TextField(blank=True)
+    activity = MaskedText(blank=True)
     done = models.FloatField(default=0)
     total = models.FloatField(default=0)
     seconds_left = models.FloatField(null=True)
@@ -131,5 +132,5 @@ class Control(models.Model):
 
 class LogLine(models.Model):
     job = models.ForeignKey(Job, models.CASCADE, related_name="log")
-    text = models.TextField()
+    text = MaskedText()
     created_at = models.DateTimeField(db_default=Now())

@@ -19,6 +19,13 @@ from webapp.servers import actions as servers
 from webapp.servers.models import Server
 
 
+class EditConflict(Refusal):
+    def __init__(self, newest: Version) -> None:
+        who = newest.author.username if newest.author else "Someone"
+        super().__init__(f"{who} saved version {newest.number} while you were editing.")
+        self.newest = newest
+
+
 def parse(values: Mapping[str, Any]) -> kinds.Judge:
     check_storable(values)
     with blame("kind"):
@@ -47,10 +54,14 @@ def create(project: Project, author: User, name: str, judge: kinds.Judge) -> Ver
 
 
 @transaction.atomic
-def revise(row: Judge, author: User, judge: kinds.Judge) -> Version:
-    """Saving what the newest version says already adds none."""
-    newest = _locked_versions(row)[:1]
-    return newest[0] if newest and _says(newest[0], judge) else _add(row, author, judge)
+def revise(row: Judge, author: User, judge: kinds.Judge, *, seen: int | None = None) -> Version:
+    """Saving what the newest version says already adds none. `seen` is the newest that the author knew of."""
+    newest = next(iter(_locked_versions(row)), None)
+    if newest and _says(newest, judge):
+        return newest
+    if newest and seen is not None and newest.number != seen:
+        raise EditConflict(newest)
+    return _add(row, author, judge)
 
 
 @transaction.atomic

@@ -52,6 +52,7 @@ class JudgeForm(SettingsForm):
             self._settings, key=lambda one: (one.name not in _MODEL, one.widget_type != "textarea")
         )
         self.definition = [self.add_field("name", name), *order] if new else order
+        self.seen = self.add_field("seen", forms.IntegerField(required=False, widget=forms.HiddenInput))
         self.trial = [self.add_field(f"trial.{key}", made) for key, made in self._trial_fields().items()]
 
     def clean(self) -> None:
@@ -60,6 +61,13 @@ class JudgeForm(SettingsForm):
 
     def values(self) -> dict[str, Any]:
         return {"kind": self.kind} | {one.name: self.cleaned_data[one.name] for one in self._settings}
+
+    def has_seen(self, version: Version) -> None:
+        """Once a conflict has been shown, saving again goes through."""
+        data = QueryDict(mutable=True)
+        data.update(self.data)
+        data["seen"] = str(version.number)
+        self.data = data
 
     def trial_episodes(self) -> list[int]:
         if links := self.cleaned_data["trial.links"]:

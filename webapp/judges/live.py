@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from webapp.jobs.models import ACTIVE, Job, Status
-from webapp.judges.models import Scoring, Tally
+from webapp.judges.models import JUDGING, Scoring, Tally
 from webapp.runs.models import Run
 from webapp.runs.waiting import why_queued
 
@@ -26,6 +26,11 @@ class ScoringView:
     @property
     def why_queued(self) -> str:
         return why_queued(self.job) if self.job.status == Status.QUEUED else ""
+
+    @property
+    def warning(self) -> str:
+        """Such as a call that is being tried again."""
+        return self.job.activity if self.job.status == Status.RUNNING and self.job.activity != JUDGING else ""
 
     @property
     def query(self) -> str:

@@ -8,6 +8,10 @@ from django.urls import reverse
 from rollouts import registry
 from webapp.accounts.models import Project, User
 from webapp.jobs.models import Job
+from webapp.masking import MaskedJson, MaskedText
+
+JUDGING = "Judging"
+"""The activity of a scoring or a trial while all is well."""
 
 
 class Judge(models.Model):
@@ -75,7 +79,7 @@ class Tally(models.Model):
     input_tokens = models.BigIntegerField(default=0)
     output_tokens = models.BigIntegerField(default=0)
     cost = models.FloatField(default=0)
-    last_failure = models.TextField(blank=True)
+    last_failure = MaskedText(blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["job", "judge", "version"], name="tally_once")]
@@ -95,4 +99,4 @@ class Trial(models.Model):
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="trial")
     definition = models.JSONField()
     episodes = ArrayField(models.BigIntegerField())
-    rulings = models.JSONField(default=list, help_text="Each has an episode's UUID, a score and its prompts.")
+    rulings = MaskedJson(default=list, help_text="Each has an episode's UUID, a score and its prompts.")

@@ -7,7 +7,8 @@ from typing import Any
 from uuid import UUID
 
 from django.db import transaction
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, Value
+from django.db.models.functions import Concat, Substr
 
 from rollouts import episode as records
 from rollouts.errors import Refusal, blame
@@ -16,20 +17,24 @@ from rollouts.judging.panel import CAPPED, SOURCE, Ruling
 from rollouts.judging.tally import Tally
 from webapp.accounts.models import User
 from webapp.behaviours.findings import replace_findings
+from webapp.behaviours.models import Finding
 from webapp.jobs import actions as jobs
 from webapp.jobs.lease import Lease
 from webapp.jobs.models import ACTIVE, Job
 from webapp.jobs.tasks import JobPaused
 from webapp.judges import actions, tallies
-from webapp.judges.models import Scoring, Version
+from webapp.judges.models import JUDGING, Scoring, Version
 from webapp.judges.sitting import Sitting, judgeable, needs, with_their_groups
+from webapp.live.actions import announce
 from webapp.runs.actions import note
 from webapp.runs.models import Run
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Episode, Score
+from webapp.transcripts.summary import refresh_summaries
 
 _CALLS_DEEP = 4
 """Episodes in a batch for each call that can be made at once, so that few wait for the slowest."""
+_RENAMED_AT_ONCE = 500
 
 
 def start(run: Run, version: Version, user: User, judging: Mapping[str, Any]) -> Scoring:
@@ -62,9 +67,30 @@ def _again(scoring: Scoring, user: User, settings: dict[str, Any]) -> None:
 def score(lease: Lease) -> None:
     scoring = Scoring.objects.get(job=lease.job)
     version = scoring.version
-    sitting = Sitting(lease, version.label, actions.parse(version.values), JudgingSettings(**scoring.judging))
+    if not lease.job.total:
+        _rename_imported(lease, version.label)
+    judge, settings = actions.parse(version.values), JudgingSettings(**scoring.judging)
+    sitting = Sitting(lease, version.label, judge, settings, pays=False)
     with sitting.opened():
         _Pass(sitting).run()
+
+
+def _rename_imported(lease: Lease, label: str) -> None:
+    """Move aside the scores of this name that a run has before its first scoring: another judge gave them."""
+    assert lease.job.run
+    run, name = lease.job.run, f"{label} (imported)"
+    scores = Score.objects.filter(episode__run=run)
+    theirs = scores.filter(Q(name=label) | Q(name__startswith=f"{label}/"))
+    while scores.filter(name=name, episode__in=theirs.values("episode")).exists():
+        name += " again"
+    while ids := list(theirs.values_list("episode", flat=True).distinct()[:_RENAMED_AT_ONCE]):
+        with lease.held():
+            announce(run.id, "episodes", *ids)
+            renamed = Concat(Value(name), Substr("name", len(label) + 1))
+            theirs.filter(episode__in=ids).update(name=renamed)
+            Finding.objects.filter(episode__in=ids, detector=label).update(detector=name)
+            refresh_summaries(ids)
+        lease.keep()
 
 
 class _Pass:
@@ -83,16 +109,18 @@ class _Pass:
         failed = list(episodes.filter(Exists(its.filter(status="failed"))).values_list("id", flat=True))
         with self._lease.held() as job:
             total = episodes.count()
-            jobs.change(job, total=total, done=total - unscored.count() - len(failed), activity="Judging")
+            jobs.change(job, total=total, done=total - unscored.count() - len(failed), activity=JUDGING)
         last = 0
         while ids := list(unscored.filter(id__gt=last).values_list("id", flat=True)[: self._batch]):
             if cause := self._hear(ids):
+                self._sitting.check_answered()
                 raise JobPaused(cause)
             last = ids[-1]
         while failed := [one for one in failed if one not in self._heard]:
             # That these fail again says little of the judge's health, since they were picked for failing.
             if (cause := self._hear(failed[: self._batch])).startswith(CAPPED):
                 raise JobPaused(cause)
+        self._sitting.check_answered()
 
     def _hear(self, ids: list[int]) -> str:
         """Returns any reason to pause."""

@@ -15,11 +15,13 @@ from rollouts.judging import JudgingSettings
 from rollouts.judging.panel import Docket, Panel, Ruling
 from rollouts.judging.tally import Tally
 from trainer.judge_process import JudgeProcess
+from webapp.cleaning import clean_text
 from webapp.jobs import actions as jobs
 from webapp.jobs.claims import visible_gpus
 from webapp.jobs.lease import Lease
-from webapp.jobs.tasks import JobKilled
+from webapp.jobs.tasks import JobFailed, JobKilled
 from webapp.judges import tallies
+from webapp.judges.models import JUDGING
 from webapp.servers import actions as servers
 from webapp.servers.models import Server
 from webapp.transcripts.models import UNFINISHED, Episode
@@ -53,6 +55,8 @@ class Sitting:
     name: str
     judge: Judge
     settings: JudgingSettings
+    pays: bool = True
+    """Whether to grade as in training, where a refusal earns the worst grade."""
     concurrency: int = field(init=False, default=1)
     panel: Panel = field(init=False)
     _process: JudgeProcess | None = field(init=False, default=None)
@@ -63,7 +67,8 @@ class Sitting:
         if name:
             endpoints[name] = servers.resolve(Server.Kind.ENDPOINT, name)
             self.concurrency = endpoints[name].concurrency
-        self.panel = Panel([self.judge], endpoints, self._load, self.settings, tallies.spent(self.lease.job))
+        spent = tallies.spent(self.lease.job)
+        self.panel = Panel([self.judge], endpoints, self._load, self.settings, spent, warn=self._warn)
         with contextlib.closing(self.panel):
             yield self
 
@@ -72,7 +77,7 @@ class Sitting:
         for episode in in_full(Episode.objects.filter(id__in=ids).order_by("id")):
             groups[episode.group_id or episode.uuid].append(episode)
         dockets = [
-            Docket(self.name, self.judge, task_record(group[0]), [episode_record(one) for one in group])
+            Docket(self.name, self.judge, task_record(group[0]), [episode_record(one) for one in group], pays=self.pays)
             for group in groups.values()
         ]
         rulings = self.panel.rule(dockets, self._report)
@@ -80,10 +85,22 @@ class Sitting:
             raise JobKilled("The judge's process ended; is memory short?")
         return rulings
 
+    def check_answered(self) -> None:
+        """Fail the job if every call has failed."""
+        if cause := self.panel.failure():
+            raise JobFailed(cause)
+
+    def _warn(self, line: str) -> None:
+        with self.lease.held() as job:
+            jobs.log(job, line)
+            jobs.change(job, activity=clean_text(line))
+
     def _report(self, done: list[Tally]) -> None:
         """Money counts once it is spent, but a verdict only once it is stored."""
         with self.lease.held() as job:
             tallies.add(job, (one.model_copy(update={"verdicts": 0, "failed": 0}) for one in done))
+            if job.activity != JUDGING and any(one.verdicts > one.failed for one in done):
+                jobs.change(job, activity=JUDGING)  # a warning is out of date once an answer has come
         self.lease.keep()
 
     def _load(self, name: str) -> JudgeProcess:

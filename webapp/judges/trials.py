@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from django.db import transaction
+from django.db.models import F, QuerySet
 from django.db.models.functions import Now
 
 from rollouts.errors import Refusal
@@ -16,12 +17,13 @@ from webapp.jobs import actions as jobs
 from webapp.jobs.lease import Lease
 from webapp.jobs.models import ENDED, Job
 from webapp.judges import actions
-from webapp.judges.models import Trial
+from webapp.judges.models import JUDGING, Trial
 from webapp.judges.sitting import Sitting, judgeable, needs, with_their_groups
 from webapp.runs.models import Run
 
 MOST_EPISODES = 20
 MAX_COST = 1.0
+_LISTED = 20
 _KEPT = timedelta(days=7)
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -57,13 +59,20 @@ def start(project: Project, judge: Judge, ids: Sequence[int]) -> Job:
     return job
 
 
+def recent(project: Project) -> QuerySet[Trial]:
+    """Those under way, and then the newest."""
+    trials = Trial.objects.filter(job__project=project).select_related("job").defer("rulings")
+    return trials.order_by(F("job__ended_at").desc(nulls_first=True), "-job__created_at")[:_LISTED]
+
+
 def hear(lease: Lease) -> None:
     trial = Trial.objects.get(job=lease.job)
     sitting = Sitting(lease, "draft", actions.parse(trial.definition), JudgingSettings(max_cost=MAX_COST))
     with sitting.opened():
         with lease.held() as job:
-            jobs.change(job, activity="Judging")
+            jobs.change(job, activity=JUDGING)
         rulings = sitting.rule(trial.episodes)
+        sitting.check_answered()
     trial.rulings = [
         clean_json(
             {

@@ -17,7 +17,7 @@ from webapp.judges.forms import ScoringForm
 from webapp.judges.models import Trial
 from webapp.runs.waiting import why_queued
 from webapp.transcripts.models import Score
-from webapp.transcripts.reading import Brief, Pay, brief_of
+from webapp.transcripts.reading import BRIEF_TURNS, Brief, Pay, turn_views
 
 _JOBS = Job.objects.filter(kind__in=[Job.Kind.SCORE, Job.Kind.TRY_JUDGE])
 
@@ -53,7 +53,9 @@ def trial(request: UserRequest, job_id: UUID) -> HttpResponse:
         context["why_queued"] = why_queued(job)
     elif job.status == Status.FINISHED:
         context |= {"results": _results(job.trial), "cost": tallies.spent(job)}
-    return render(request, "judges/trial.html", context)
+        context["failed"] = sum(one["score"]["status"] == "failed" for one in job.trial.rulings)
+    context["project"] = job.project
+    return render(request, "judges/trial.html" if request.headers.get("HX-Request") else "judges/trial_page.html", context)
 
 
 def _results(trial: Trial) -> list[tuple[Brief, list[str]]]:
@@ -65,8 +67,8 @@ def _results(trial: Trial) -> list[tuple[Brief, list[str]]]:
         for ruling in rulings:
             for score in (ruling["score"] | {"role": "audit"}, *ruling["metrics"]):
                 pay[score["turn"]].scores.append(Score(**score))
-        brief = brief_of(episode)
-        turns = [replace(view, pay=pay[view.turn.index]) for view in brief.turns]
+        shown = max([BRIEF_TURNS, *(turn + 1 for turn in pay if turn is not None)])
+        turns = [replace(view, pay=pay[view.turn.index]) for view in turn_views(episode, 0, shown)]
         results.append(
             (Brief(episode, turns, pay[None]), [text for one in rulings for text in one["prompts"]])
         )

@@ -9,6 +9,7 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 
 from rollouts import registry
 from rollouts.errors import Refusal
+from rollouts.judges import definition_of
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
 from webapp.forms.settings import summary_of
@@ -24,6 +25,7 @@ def judges(request: UserRequest, project_id: UUID | None = None) -> HttpResponse
     context = {
         "project": project,
         "judges": project.judges.order_by("archived", "name").prefetch_related("versions__author"),
+        "trials": trials.recent(project),
         "kinds": {name: summary_of(kind) for name, kind in registry.available("judge").items()},
     }
     return render(request, "judges/judges.html", context)
@@ -51,7 +53,7 @@ def judge(request: UserRequest, judge_id: UUID) -> HttpResponse:
         "history": _history(versions),
         "scorings": scorings.order_by("-job__created_at"),
     }
-    return _form(request, row.project, row, shown.definition, context)
+    return _form(request, row.project, row, shown.definition | {"seen": versions[0].number}, context)
 
 
 @require_GET
@@ -95,9 +97,14 @@ def _form(
             if "try" in request.POST:
                 context["trial"] = trials.start(project, draft, form.trial_episodes())
             elif row:
-                return redirect(actions.revise(row, request.user, draft))
+                return redirect(actions.revise(row, request.user, draft, seen=form.cleaned_data["seen"]))
             else:
                 return redirect(actions.create(project, request.user, form.cleaned_data["name"], draft))
+        except actions.EditConflict as conflict:
+            form.refuse(conflict)
+            form.has_seen(conflict.newest)
+            context["newer"] = conflict.newest
+            context["conflicts"] = differences([conflict.newest.definition, definition_of(draft)])
         except Refusal as refusal:
             form.refuse(refusal)
     return render(request, "judges/judge.html", context, status=400 if form.errors else 200)
