@@ -1,27 +1,27 @@
 """Sends a long download as it is made."""
 
 import json
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from asgiref.sync import sync_to_async
 
 _CHUNK_BYTES = 2**18
 
 
-def json_parts(value: object, *, ensure_ascii: bool = True, depth: int = 2) -> Iterator[str]:
-    """`json.dumps` in parts, so that a long episode is never held twice. `iterencode` is far slower."""
+def json_parts(value: object, dumps: Callable[[object], str] = json.dumps, depth: int = 2) -> Iterator[str]:
+    """Write JSON in parts, so that a long episode is never held twice. `iterencode` is far slower."""
     if depth and isinstance(value, list) and value:
         for place, item in enumerate(value):
             yield ", " if place else "["
-            yield from json_parts(item, ensure_ascii=ensure_ascii, depth=depth - 1)
+            yield from json_parts(item, dumps, depth - 1)
         yield "]"
     elif depth and isinstance(value, dict) and value:
         for place, (key, item) in enumerate(value.items()):
-            yield f"{', ' if place else '{'}{json.dumps(str(key), ensure_ascii=ensure_ascii)}: "
-            yield from json_parts(item, ensure_ascii=ensure_ascii, depth=depth - 1)
+            yield f"{', ' if place else '{'}{dumps(str(key))}: "
+            yield from json_parts(item, dumps, depth - 1)
         yield "}"
     else:
-        yield json.dumps(value, ensure_ascii=ensure_ascii)
+        yield dumps(value)
 
 
 def joined(parts: Iterable[str]) -> Iterator[bytes]:

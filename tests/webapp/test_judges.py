@@ -211,7 +211,9 @@ def test_too_many_failures_pause_a_scoring(run, user, version, provider):
 
 
 @pytest.mark.parametrize("episodes", [2, 24])
-def test_a_scoring_or_a_trial_in_which_every_call_failed_has_failed(page, run, user, version, provider, episodes):
+def test_a_scoring_or_a_trial_in_which_every_call_failed_has_failed(
+    page, run, user, version, provider, episodes
+):
     searches(run, episodes)
     provider.default = Error(401, "The key was revoked.")
     for _ in range(3):
@@ -236,11 +238,16 @@ def test_a_retry_shows_with_its_cause_while_the_job_goes_on(page, run, user, ver
         warn(sitting, line)
         job = sitting.lease.job
         paths = [run.get_absolute_url()] if job.run else [f"/judging/{job.id}", "/judges"]
-        seen.extend("Overloaded." in (text := page.get(path).text) and "tried again" in text for path in paths)
+        seen.extend(
+            "Overloaded." in (text := page.get(path).text) and "tried again" in text for path in paths
+        )
 
     monkeypatch.setattr(Sitting, "_warn", look)
     draft = actions.parse(version.values | {"question": "Another?"})
-    for job in (scoring.start(run, version, user, {}).job, trials.start(run.project, draft, trials.spread_over(run, 1))):
+    for job in (
+        scoring.start(run, version, user, {}).job,
+        trials.start(run.project, draft, trials.spread_over(run, 1)),
+    ):
         provider.script(Error(500, "Overloaded."))
         assert work(job).status == "finished"
         assert job.activity == "Judging"
@@ -256,7 +263,10 @@ def test_a_trial_shows_every_verdict_of_a_long_episode(page, run, version):
 def test_imported_scores_of_the_same_name_are_kept_apart_from_a_judges_own(run, user, version, provider):
     played = episode("Ada", result="Lima")
     theirs = {"value": 0.25, "turn": 0, "source": "judge"}
-    played.scores += [ScoreRecord(name="useful v1", role="audit", **theirs), ScoreRecord(name="useful v1/why", role="metric", **theirs)]
+    played.scores += [
+        ScoreRecord(name="useful v1", role="audit", **theirs),
+        ScoreRecord(name="useful v1/why", role="metric", **theirs),
+    ]
     ingest(run, [group(played)])
     for _ in range(2):
         assert work(scoring.start(run, version, user, {}).job).status == "finished"
@@ -310,9 +320,9 @@ def test_the_cap_pauses_a_scoring_and_a_higher_one_finishes_it(run, user, provid
     short = actions.parse({"kind": "turn", "endpoint": "paid", "max_tokens": 20})
     version = actions.create(run.project, user, "useful", short)
     searches(run, 30)
-    job = work(scoring.start(run, version, user, {"max_cost": 10 * CALL}).job)
-    assert (job.status, "cap of $0.004" in job.error) == ("paused", True)
-    assert 0 < len(provider.requests) <= 10
+    job = work(scoring.start(run, version, user, {"max_cost": 15 * CALL}).job)
+    assert (job.status, "cap of $0.006" in job.error) == ("paused", True)
+    assert 0 < len(provider.requests) <= 15
     job = work(scoring.start(run, version, user, {"max_cost": 1}).job)
     assert (job.status, job.error, len(provider.requests)) == ("finished", "", 30)
     assert job.tallies.values_list("verdicts", "failed", "cost").get() == (30, 0, pytest.approx(30 * CALL))

@@ -77,7 +77,13 @@ class Sitting:
         for episode in in_full(Episode.objects.filter(id__in=ids).order_by("id")):
             groups[episode.group_id or episode.uuid].append(episode)
         dockets = [
-            Docket(self.name, self.judge, task_record(group[0]), [episode_record(one) for one in group], pays=self.pays)
+            Docket(
+                self.name,
+                self.judge,
+                task_record(group[0]),
+                [episode_record(one) for one in group],
+                pays=self.pays,
+            )
             for group in groups.values()
         ]
         rulings = self.panel.rule(dockets, self._report)

@@ -13,7 +13,7 @@ from django.utils.text import slugify
 from trainer.manifest import OPTIMIZER, REFERENCE
 from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
-from webapp.review.blinding import check_unhidden, unhidden
+from webapp.review.blinding import check_unhidden, reveal_shown, unhidden
 from webapp.runs.actions import note
 from webapp.runs.checkpoints import key_of
 from webapp.runs.models import Checkpoint, Run
@@ -29,6 +29,7 @@ _IDS_AT_ONCE = 100_000
 
 def whole_run(run: Run, user: User, *, tokens: bool) -> StreamingHttpResponse:
     check_unhidden(user, run=run)
+    reveal_shown(run.episodes.all(), user)
     note(run, user, "exported")
     return _attachment(exporting.export(run, tokens=tokens), exporting.file_name(run), "application/gzip")
 

@@ -5,12 +5,13 @@ import json
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from django.db.models import Prefetch
 
 from rollouts.formats import Json
-from rollouts.formats.chat_writer import chat_of
+from rollouts.formats.chat_writer import chat_of, training_chat_of
 from webapp.streaming import joined, json_parts
 from webapp.transcripts.models import Episode, Score
 from webapp.transcripts.pieces import each_episode
@@ -105,7 +106,7 @@ class _RowGroup:
     def add(self, row: Json) -> None:
         self._flat += json.dumps({name: row[name] for name in _COLUMNS}).encode() + b"\n"
         for name in _NESTED:
-            for part in json_parts(row[name], ensure_ascii=False):
+            for part in json_parts(row[name], partial(json.dumps, ensure_ascii=False)):
                 self._texts[name] += part.encode()
             self._ends[name].append(len(self._texts[name]))
 
@@ -168,6 +169,6 @@ WRITERS: dict[str, Writer] = {
     "chat": Writer(
         "chat.jsonl",
         "application/jsonl",
-        lambda episodes: _lines(episodes, lambda one: chat_of(episode_record(one))),
+        lambda episodes: _lines(episodes, lambda one: training_chat_of(episode_record(one))),
     ),
 }

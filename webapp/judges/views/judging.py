@@ -55,7 +55,11 @@ def trial(request: UserRequest, job_id: UUID) -> HttpResponse:
         context |= {"results": _results(job.trial), "cost": tallies.spent(job)}
         context["failed"] = sum(one["score"]["status"] == "failed" for one in job.trial.rulings)
     context["project"] = job.project
-    return render(request, "judges/trial.html" if request.headers.get("HX-Request") else "judges/trial_page.html", context)
+    return render(
+        request,
+        "judges/trial.html" if request.headers.get("HX-Request") else "judges/trial_page.html",
+        context,
+    )
 
 
 def _results(trial: Trial) -> list[tuple[Brief, list[str]]]:
