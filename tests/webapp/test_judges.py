@@ -255,7 +255,10 @@ def test_a_retry_shows_with_its_cause_while_the_job_goes_on(page, run, user, ver
 
 
 def test_a_trial_shows_every_verdict_of_a_long_episode(page, run, version):
-    ingest(run, [group(episode(*(f"query {n}" for n in range(40))))])
+    played = episode(*(f"query {n}" for n in range(40)))
+    for turn in played.turns[:40]:
+        turn.tool_calls[0].result = f"Passage {turn.index}."
+    ingest(run, [group(played)])
     job = work(trials.start(run.project, actions.parse(version.values), trials.spread_over(run, 1)))
     assert page.get(f"/judging/{job.id}").text.count("It names the town.") == 40
 
