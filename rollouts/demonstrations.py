@@ -97,7 +97,7 @@ def _entries(row: Row) -> list[_Entry]:
 
 def _joined(row: Row) -> list[Any]:
     """The messages of a row in TRL's other format, with a prompt and a completion."""
-    messages = []
+    messages: list[Any] = []
     for column, role in (("prompt", "user"), ("completion", "assistant")):
         if value := structured(row.cells.get(column)):
             messages += value if isinstance(value, list) else [{"role": role, "content": row.text(column)}]

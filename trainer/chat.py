@@ -194,7 +194,7 @@ class Chat:
         thought = thought.lstrip() if self._opened[-1:].isspace() else thought
         text = self._written(message)
         found = find_thoughts(text, self._marks)
-        return start + self._inert(thought) + marks.end + (text if found.reasoning else found.rest)
+        return f"{start}{self._inert(thought)}{marks.end}{text if found.reasoning else found.rest}"
 
     def _prefill(self) -> str:
         """What the prompt for a turn has, and an earlier turn has not."""

@@ -21,7 +21,7 @@ from rollouts.errors import Refusal
 from rollouts.home import home
 
 if TYPE_CHECKING:
-    from huggingface_hub.utils import HfUri
+    from huggingface_hub import HfUri
 
 _PREFIX = "hf:"
 _ADDRESS = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/", re.IGNORECASE)
@@ -44,7 +44,7 @@ def name_of(text: str) -> str:
 
 def _parse(text: str) -> "HfUri":
     # Imported here because it takes a noticeable time.
-    from huggingface_hub.utils import parse_hf_uri
+    from huggingface_hub import parse_hf_uri
 
     given = text.strip()
     problem = f"{given[:200]!r} is not like hf:owner/name/config/split or hf:owner/name/file.jsonl"

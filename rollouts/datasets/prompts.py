@@ -21,8 +21,12 @@ _MEDIA = ("image", "images", "video", "videos")
 
 def read_prompt(row: Row, column: str) -> tuple[list[Message], str]:
     """The messages before the user's last, and the text of that one."""
-    value = structured(row.cells.get(column))
-    if isinstance(value, str) and _LIKE_MESSAGES.match(value):
+    value = row.cells.get(column)
+    if (
+        isinstance(value, str)
+        and _LIKE_MESSAGES.match(value)
+        and not isinstance(value := structured(value), list)
+    ):
         raise Refusal(
             f"{row.place}: {column} looks like a list of messages but cannot be read; write it as JSON"
         )

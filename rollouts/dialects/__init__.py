@@ -10,7 +10,7 @@ from rollouts.dialects.reasoning import Marks
 from rollouts.dialects.reasoning import split_reasoning as split_reasoning
 from rollouts.episode import Message, ToolCall, ToolDefinition
 
-JSON_TEXT = r'(?>"(?:[^"\\\n]|\\.)*+"?|.)*?'
+JSON_TEXT = r'(?>"(?:[^"\\\n]|\\.)*"?|.)*?'
 """A lazy pattern that never stops inside a JSON string, where a tag is only data."""
 
 

@@ -48,7 +48,7 @@ KNOWN_MARKS = (
 """Recognised whatever the model. A local model's template and vocabulary add their own."""
 
 _TAG = re.compile(r"<(/?)([\w.:-]+)>")
-_JSON_VALUE = r'(?<=[:,\[])\s?"(?:[^"\\\n]|\\.)*+"(?=\s*[,}\]])'
+_JSON_VALUE = r'(?<=[:,\[])\s?"(?>(?:[^"\\\n]|\\.)*)"(?=\s*[,}\]])'
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,11 @@ def test_a_conversation_is_a_task_and_keeps_its_system_message(data, settings):
     assert opening(environment, task) == [("system", f"Be brief.\n\n{INSTRUCTIONS}"), ("user", "Double 2.")]
 
 
+def test_a_question_that_is_other_json_stays_text():
+    (task,) = build(jsonl({"prompt": '[{"a": 1}]', "answer": 1})).tasks("train")
+    assert task.prompt == '[{"a": 1}]'
+
+
 def test_earlier_turns_are_shown_and_make_it_another_task():
     earlier = [{"role": "user", "content": "Count in twos."}, {"role": "assistant", "content": "I will."}]
     environment = build(jsonl({"prompt": [USER], "answer": 4}, {"prompt": [*earlier, USER], "answer": 100}))

@@ -70,7 +70,7 @@ def spellings(stored: bytes, dataset: Any) -> Iterator[bytes]:
 
 def json_values(text: str) -> Iterator[list[Any]]:
     """Its values, if it is JSON. Of a repeated key the last one counts."""
-    decoder, start = json.JSONDecoder(strict=False), re.compile(r"(?:[\s\ufeff\x1a]|(?://|#).*)*+(?=.)")
+    decoder, start = json.JSONDecoder(strict=False), re.compile(r"(?>(?:[\s\ufeff\x1a]|(?://|#).*)*)(?=.)")
     values, end = [], 0
     with suppress(ValueError):
         while found := start.match(text, end):
