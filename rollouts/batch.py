@@ -3,12 +3,15 @@
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from pydantic import Field, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 
 from rollouts.episode import Record, Split, StopReason
 
 MAX_BYTES = 200_000_000
+ABANDONED = 2**61
+"""The number of the batch with which a dead process's spool is closed."""
 
+Moment = Annotated[float, Field(ge=0, lt=1e10)]
 StepNumber = Annotated[int, Field(ge=0, lt=2**30)]
 Ending = Literal["finished", "failed"]
 
@@ -52,12 +55,22 @@ class Acknowledgement(Record):
 
 
 class LoggedRun(Record):
-    """Read from the first batch that arrives."""
+    """Read from each sender's first batch."""
 
     name: str = ""
     experiment: str = ""
     project: str = Field("", description="Its name or id.")
     config: dict[str, JsonValue] = {}
+
+
+class Lifetime(BaseModel):
+    """What tells one attempt from another. Times are seconds since 1970, on the sender's own clock."""
+
+    began: Moment | None = Field(None, description="When the sender began.")
+    first_logged: Moment | None = Field(None, description="When it first logged anything.")
+    alive: Moment | None = Field(None, description="When it was last known to be running.")
+    attempt: str = Field("", max_length=200, description="Senders that give the same are one attempt.")
+    run: UUID | None = Field(None, description="The one that the last answer named.")
 
 
 class Batch(Record):
@@ -67,7 +80,9 @@ class Batch(Record):
     sender: UUID = Field(description="One process. Several may log to a run.")
     number: int = Field(ge=0, lt=2**62, description="Rises from 1. A batch that is sent again adds nothing.")
     run: LoggedRun = LoggedRun()
-    resumed_from: StepNumber | None = Field(None, description="Sets aside all that came after this step.")
+    resumed_from: StepNumber | None = Field(
+        None, description="Supersedes what earlier attempts logged after this step. 0 begins a training."
+    )
     acknowledged: list[Acknowledgement] = []
     groups: list[LoggedGroup] = []
     steps: list[LoggedStep] = []

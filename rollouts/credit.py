@@ -12,6 +12,8 @@ from rollouts.settings import Settings
 
 Estimator = Literal["turn", "mt_grpo", "merged", "outcome"]
 
+IMPORTED = "import"
+"""The source of the scores that another trainer gave."""
 STD_FLOOR = 1e-4
 """Added to a group's standard deviation, so that nearly equal rewards do not give huge z-scores."""
 RESIDUE = 1e-9
@@ -43,9 +45,18 @@ class Rewards:
         return math.fsum((*self.turns, self.outcome))
 
 
+def is_paid(score: Score) -> bool:
+    """Whether it is a reward that has a say in the total.
+
+    Another trainer's None has none. One of our own that does not apply pays 0: left out of the loss, an
+    episode that calls no tool would escape a reward for calls.
+    """
+    return score.role == "reward" and (score.status, score.source) != ("not_applicable", IMPORTED)
+
+
 def rewards_of(scores: Iterable[Score], turn_count: int) -> Rewards | None:
     """None if a reward failed or there is none: an absent score is not a zero."""
-    rewards = [score for score in scores if score.role == "reward"]
+    rewards = [score for score in scores if is_paid(score)]
     if not rewards or any(score.status == "failed" for score in rewards):
         return None
     paid: dict[int | None, list[float]] = {}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from rollouts.credit import rewards_of
+from rollouts.credit import is_paid, rewards_of
 from rollouts.episode import Episode, Group, StopReason
 from rollouts.play import Limits
 
@@ -46,7 +46,7 @@ def _behaviour(episode: Episode) -> Iterator[tuple[str, float]]:
 def _pay(episode: Episode) -> Iterator[tuple[str, float]]:
     components: dict[str, float] = defaultdict(float)
     for score in episode.scores:
-        if score.role == "reward":
+        if is_paid(score):
             components[score.name] += score.weight * (score.value or 0.0)
         elif score.role == "metric" and score.value is not None:
             yield score.name, score.value

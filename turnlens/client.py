@@ -10,7 +10,7 @@ from uuid import NAMESPACE_URL, UUID, uuid4, uuid5
 
 from rollouts.sending.encoding import encode, numbers_of
 from rollouts.sending.outbox import Outbox
-from rollouts.sending.spool import Address
+from rollouts.sending.spool import Address, server_of
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _P = ParamSpec("_P")
@@ -64,7 +64,7 @@ def _never_raising(
 
 class Client:
     """One run. Only `flush` and `close` wait for anything, and nothing raises: problems go to the
-    `turnlens` logger. Processes that give the same `key` log to the same run."""
+    `turnlens` logger. Processes that give the same `key` log to the same run, unless one trains afresh."""
 
     def __init__(
         self,
@@ -75,17 +75,28 @@ class Client:
         config: Mapping[str, Any] | None = None,
         key: str | None = None,
         resumed_from: int | None = None,
+        attempt: str | int | None = None,
         url: str | None = None,
         token: str | None = None,
     ) -> None:
-        self.id: UUID = uuid4() if key is None else _id_of(project, key)
-        server = (url or os.environ.get("TURNLENS_URL") or _DEFAULT_URL).strip().rstrip("/")
-        self.url: str = f"{server}/runs/{self.id}"
+        self._server = server_of(url or os.environ.get("TURNLENS_URL") or _DEFAULT_URL)
         run = {"name": str(name), "experiment": str(experiment), "project": str(project)}
         token = (token or os.environ.get("TURNLENS_TOKEN", "")).strip()
         self._acknowledged = 0
-        self._outbox = Outbox(Address(url=server, run=self.id), token)
+        address = Address(url=self._server, run=uuid4() if key is None else _id_of(project, key))
+        label = "" if attempt in (None, "") else uuid5(NAMESPACE_URL, ascii(str(attempt))).hex
+        self._outbox = Outbox(address, token, label)
         self._outbox.begin(run, config or {}, resumed_from)
+
+    @property
+    def id(self) -> UUID:
+        """The run's id. A new training under a used `key` gets its own when the server has seen that."""
+        return self._outbox.run
+
+    @property
+    def url(self) -> str:
+        """The address of the run's page."""
+        return f"{self._server}/runs/{self.id}"
 
     @_never_raising
     def log_group(

@@ -1,6 +1,9 @@
 """Turns the groups that an outside trainer logged into episodes."""
 
+import math
 from collections.abc import Iterator
+from difflib import SequenceMatcher
+from itertools import islice
 from uuid import UUID, uuid5
 
 from rollouts.batch import LoggedEpisode, LoggedGroup
@@ -9,19 +12,63 @@ from rollouts.errors import Refusal, blame
 from rollouts.formats import Entry, fields
 from rollouts.formats.chat import episode_of
 
+_ALIKE = 0.8
+_MOST_PAIRS = 1000
+
 
 def entries_of(group: LoggedGroup) -> list[Entry]:
-    episodes = []
+    episodes, misnamed = [], _misnamed_weights(group)
     for position, logged in enumerate(group.episodes):
         with blame(f"episodes.{position}"):
-            episodes.append(_episode(logged, uuid5(group.id, str(position))))
+            episodes.append(_episode(logged, uuid5(group.id, str(position)), misnamed))
     task = fields.task_of(episodes[0], group.task)
     task.grading = group.grading
     place = group.model_dump(include={"step", "split", "policy_version"})
     return [Entry(one, task=task, group=group.id.hex, whole_group=True, **place) for one in episodes]
 
 
-def _episode(logged: LoggedEpisode, uuid: UUID) -> Episode:
+def faults_of(group: LoggedGroup) -> list[str]:
+    """Say which values of a group that is stored could not be used."""
+    strays, unweighted = _unmatched(group)
+    misnamed = _misnamed_weights(group)
+    faults = [
+        f"{_misnamed(name, weight)}, so that reward counts as failed" for name, weight in misnamed.items()
+    ]
+    if (ignored := [one for one in strays if one not in misnamed.values()]) and unweighted:
+        faults.append(f"the weights {ignored} name no reward, while the rewards {unweighted} weigh 1")
+    given = [one.advantage if isinstance(one.advantage, list) else [one.advantage] for one in group.episodes]
+    if any(value is not None and not math.isfinite(value) for values in given for value in values):
+        faults.append("an advantage is NaN or infinite, so its turns have none")
+    return faults
+
+
+def _unmatched(group: LoggedGroup) -> tuple[list[str], list[str]]:
+    """The weights that name nothing, and the rewards that have no weight."""
+    rewards = {name for one in group.episodes for name in _named_rewards(one)}
+    metrics = {name for one in group.episodes for name in one.metrics}
+    weights = {name for one in group.episodes for name in one.weights}
+    return sorted(weights - rewards - metrics), sorted(rewards - weights)
+
+
+def _misnamed_weights(group: LoggedGroup) -> dict[str, str]:
+    """By reward, a weight that was surely meant for it. Others may be for the rewards of other tasks."""
+    strays, unweighted = _unmatched(group)
+    pairs = ((name, weight) for name in unweighted if name != "reward" for weight in strays)
+    return {name: weight for name, weight in islice(pairs, _MOST_PAIRS) if _look_alike(name, weight)}
+
+
+def _look_alike(one: str, other: str) -> bool:
+    short, long = sorted(
+        (name.casefold().strip().removesuffix("_reward")[:100] for name in (one, other)), key=len
+    )
+    return (len(short) > 2 and short in long) or SequenceMatcher(None, short, long).ratio() > _ALIKE
+
+
+def _misnamed(name: str, weight: str) -> str:
+    return f"the reward {name!r} has no weight, and the weight {weight!r} has no reward"
+
+
+def _episode(logged: LoggedEpisode, uuid: UUID, misnamed: dict[str, str]) -> Episode:
     try:
         episode = episode_of(
             logged.messages[logged.opening :],
@@ -33,7 +80,13 @@ def _episode(logged: LoggedEpisode, uuid: UUID) -> Episode:
         )
     except (TypeError, KeyError, AttributeError, IndexError, RecursionError) as error:
         raise Refusal(f"its messages are not in a known shape: {type(error).__name__}: {error}") from error
-    episode.scores = [*_rewards(logged, episode), *_metrics(logged)]
+    rewards = [
+        one.failed(f"{_misnamed(one.name, misnamed[one.name])}; its value was {one.value:g}")
+        if one.name in misnamed and one.value is not None
+        else one
+        for one in _rewards(logged, episode)
+    ]
+    episode.scores = [*rewards, *_metrics(logged)]
     episode.advantages = _advantages(logged, episode)
     return episode
 
@@ -63,6 +116,9 @@ def _metrics(logged: LoggedEpisode) -> Iterator[Score]:
 
 
 def _advantages(logged: LoggedEpisode, episode: Episode) -> list[Advantage]:
+    if isinstance(logged.advantage, float) and not math.isfinite(logged.advantage):
+        # Ingest stores none of it. Here it shows that the trainer had its own, so that none is computed.
+        return [Advantage(turn=0, value=logged.advantage, estimator="episode", origin="imported")]
     if not isinstance(logged.advantage, list):
         return fields.advantages_of(episode, logged.advantage)
     _check_length("the advantage", logged.advantage, episode)

@@ -1,19 +1,21 @@
 """Posts a spool's batches in order, and decides what each answer means."""
 
 import codecs
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
 import httpx
 
+from rollouts.batch import ABANDONED
 from rollouts.sending.encoding import encode
 from rollouts.sending.spool import Spool
 
 _BAD_BATCH = (400, 413, 422)
 _TRIES_OF_A_FAILING_BATCH = 3
 _NEVER_PROXIED = ("all://127.0.0.1", "all://localhost", "all://[::1]")
-_LAST = 2**61
 _TIMEOUT = httpx.Timeout(120, connect=5)
 
 
@@ -33,6 +35,7 @@ class Courier:
             self._http = _connect()
         self._failures = 0
         self.controls: dict[str, Any] = {}
+        self.superseded_after: int | None = None
 
     def send_next(self, spool: Spool, logged: int = 0) -> None:
         batch = spool.waiting[0]
@@ -48,7 +51,7 @@ class Courier:
             return spool.pop(refused=True)
         if answer.status_code in (*_BAD_BATCH, httpx.codes.GONE):
             raise Hopeless(_cause(answer))
-        self._hear(answer)
+        self._hear(spool, answer)
         self._failures = 0
         return spool.pop()
 
@@ -62,10 +65,11 @@ class Courier:
             while spool.waiting:
                 spool.pop(refused=True)
         else:
-            self._post(spool, encode({"sender": spool.folder.name, "number": _LAST, "ending": "failed"}), 0)
+            last = encode({"sender": spool.folder.name, "number": ABANDONED, "ending": "failed"})
+            self._post(spool, last, 0)
 
     def beat(self, spool: Spool, logged: int = 0) -> None:
-        self._hear(self._post(spool, encode({"sender": spool.folder.name, "number": 0}), logged))
+        self._hear(spool, self._post(spool, encode({"sender": spool.folder.name, "number": 0}), logged))
 
     def close(self) -> None:
         if self._http:
@@ -89,16 +93,22 @@ class Courier:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
         try:
             self._http = self._http or _connect()
-            return self._http.post(url, params={"logged": logged}, content=body, headers=headers)
+            params = {
+                "logged": logged,
+                "now": time.time(),
+                **spool.lifetime.model_dump(mode="json", exclude_defaults=True),
+            }
+            return self._http.post(url, params=params, content=body, headers=headers)
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, OSError) as error:
             raise Away(f"{spool.address.url} cannot be reached ({error or type(error).__name__})") from error
 
-    def _hear(self, answer: httpx.Response) -> None:
+    def _hear(self, spool: Spool, answer: httpx.Response) -> None:
         receipt = _json(answer)
         # Something that is not Turnlens, such as a proxy's sign-in page, may answer 200 too.
         if not answer.is_success or not {"controls", "refused"} <= receipt.keys():
             raise Away(_cause(answer))
-        self.controls = receipt["controls"]
+        self.controls, self.superseded_after = receipt["controls"], receipt.get("superseded_after")
+        spool.lifetime.run = UUID(receipt["run"]) if "run" in receipt else None
         for problem in receipt["refused"]:
             self._warn(f"the server left out one of the {problem}")
 

@@ -1,5 +1,6 @@
 """One process's batches, in order, until the server has them. Each file is the body of a request."""
 
+import re
 import shutil
 import threading
 from collections import deque
@@ -12,12 +13,15 @@ from uuid import UUID
 from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
+from rollouts.batch import Lifetime
 from rollouts.home import home
 
 VERSION = 1
 """Of a spool's folder. Each batch has its own, for the server."""
 
 _ADDRESS = "address.json"
+_LIFETIME = "lifetime"
+_WRITING_SECONDS = 1
 _MOST_IN_MEMORY = 256_000_000
 
 
@@ -47,6 +51,7 @@ class Spool:
     def __init__(self, folder: Path, address: Address) -> None:
         self.folder, self.address = folder, address
         self.waiting: deque[Waiting] = deque()
+        self.lifetime = Lifetime()
         self._lock = FileLock(folder / "lock", timeout=0, thread_local=False)
         self._in_memory = 0
         self._counting = threading.Lock()
@@ -80,6 +85,11 @@ class Spool:
             batch.body, failure = body, error
         self.waiting.append(batch)
         return failure
+
+    def save_lifetime(self) -> None:
+        """Keep it for whoever sends these batches if their process dies. `add` reports a full disk."""
+        with suppress(OSError):
+            self._write(_LIFETIME, self.lifetime.model_dump_json().encode())
 
     def read(self, batch: Waiting) -> bytes:
         return batch.body or (self.folder / batch.file_name).read_bytes()
@@ -122,7 +132,23 @@ class Spool:
             with suppress(ValueError):
                 number, logged = map(int, path.stem.split("-"))
                 self.waiting.append(Waiting(number, logged))
+        with suppress(OSError, ValueError):
+            self.lifetime = self._saved_lifetime()
         return True
+
+    def _saved_lifetime(self) -> Lifetime:
+        """Where none was saved, the files' own times stand for it."""
+        with suppress(OSError, ValidationError):
+            return Lifetime.model_validate_json((self.folder / _LIFETIME).read_bytes())
+        written = [path.stat().st_mtime for path in self.folder.glob("*.json")]
+        # A file is written a little after the fact, so a rank may finish before the next one's first is.
+        finished = self.waiting and self.read(self.waiting[-1]).endswith(b'"ending":"finished"}')
+        return Lifetime(began=min(written), alive=max(written) + (_WRITING_SECONDS if finished else 0))
+
+
+def server_of(url: str) -> str:
+    """Drop any user and password: they would take the token's place in a request, and be written down."""
+    return re.sub(r"^((?:\w+://)?).*@", r"\1", url.strip(), flags=re.DOTALL).rstrip("/")
 
 
 def of_later_versions() -> list[Path]:

@@ -132,3 +132,9 @@ def test_a_group_says_why_it_is_not_trained_on():
 def test_the_working_shows_the_real_numbers(settings, measure, comparison):
     working = show_working([Rewards((0.2, 0.0), 1.0), Rewards((0.0,), -1.0)], settings, turns=5)[0][0]
     assert (working.measure, working.comparison) == (measure, comparison)
+
+
+@pytest.mark.parametrize(("source", "total"), [("import", None), ("rule", 0)])
+def test_another_trainers_none_is_no_reward_while_a_rule_that_finds_no_turn_pays_nothing(source, total):
+    rewards = rewards_of([Score(name="call", value=None, status="not_applicable", source=source)], 1)
+    assert (rewards and rewards.total) == total

@@ -10,6 +10,7 @@ import pytest
 
 from rollouts.errors import Refusal
 from rollouts.sending.spool import Address, Spool, Waiting
+from turnlens import ChatEpisode, Client
 from webapp.commands.sync import sync
 
 
@@ -58,3 +59,18 @@ def test_a_disk_that_was_full_at_first_does_not_hide_later_batches(spool, monkey
     (found,) = Spool.abandoned()
     found.release()
     assert (found.address, list(found.waiting)) == (spool.address, [Waiting(2, 4)])
+
+
+def test_no_secret_reaches_the_disk_or_a_warning(spool, tmp_path, monkeypatch, caplog):
+    secrets = {"url": "p@ss/w0rd-17", "config": "tangerine-17-umbrella", "variable": "walnut-42-lantern"}
+    monkeypatch.setenv("JUDGE_API_KEY", secrets["variable"])
+    # With no token, it sends nothing.
+    with Client(
+        url=f"http://me:{secrets['url']}@127.0.0.1:1", config={"api_key": secrets["config"]}
+    ) as client:
+        said = f"I found {secrets['config']} and {secrets['variable']}"
+        client.log_episode(ChatEpisode(messages=[{"role": "assistant", "content": said}]))
+    assert client.url == f"http://127.0.0.1:1/runs/{client.id}"
+    written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    assert "I found [secret: api_key] and [secret: JUDGE_API_KEY]" in written
+    assert [name for name, value in secrets.items() if value in written + caplog.text] == []

@@ -85,6 +85,49 @@ def test_rewards_and_advantages_by_turn_are_kept_as_given(trainer):
     ]
 
 
+@pytest.mark.parametrize("none", [None, {"a": None}, {"a": [None, None], "b": None}])
+def test_an_episode_to_which_no_reward_applies_has_none_and_moves_no_mean(trainer, none):
+    trainer.send(groups=[group(1, none, {"a": 1}, {"a": 1})], ending="finished")
+    stored = trainer.run.episodes.order_by("id").values_list("reward", "advantage")
+    assert list(stored) == [(None, None), (1, 0), (1, 0)]
+    assert (trainer.steps[1]["reward"], trainer.steps[1]["reward/a"]) == (1, 1)
+
+
+def test_a_part_that_does_not_apply_is_left_out_of_its_own_mean(trainer):
+    trainer.send(groups=[group(1, {"a": None, "b": 2}, {"a": 1, "b": 2})], ending="finished")
+    assert (trainer.steps[1]["reward"], trainer.steps[1]["reward/a"]) == (2.5, 1)
+
+
+@pytest.mark.parametrize("weight", ["length", "Len", "len_reward"])
+def test_a_misnamed_weight_gives_no_wrong_total(trainer, weight):
+    sent = group(1, {"right": 1, "len": 100}, {"right": 0, "len": 200}, weights={weight: 0.001})
+    (refused,) = trainer.send(groups=[sent], ending="finished")["refused"]
+    assert f"the weight {weight!r} has no reward" in refused
+    assert "reward" not in trainer.steps[1]
+    assert "its value was 100" in trainer.run.episodes.earliest("id").scores.get(name="len").reason
+
+
+def test_the_weights_of_other_tasks_change_nothing(trainer):
+    weights = {"math_reward": 2, "code_reward": 3}
+    assert trainer.send(groups=[group(1, {"math_reward": 1}, weights=weights)])["refused"] == []
+    (refused,) = trainer.send(groups=[group(1, {"poem_reward": 1}, weights=weights)])["refused"]
+    assert "name no reward" in refused
+    assert list(trainer.run.episodes.order_by("id").values_list("reward", flat=True)) == [2, 1]
+
+
+@pytest.mark.parametrize("advantage", [float("nan"), float("inf"), [float("nan")] * 2])
+def test_an_advantage_that_is_no_number_is_reported_and_not_replaced(trainer, advantage):
+    (refused,) = trainer.send(groups=[group(1, 0, 1, advantage=advantage)])["refused"]
+    assert "advantage is NaN" in refused
+    assert list(trainer.run.episodes.values_list("advantage", flat=True)) == [None, None]
+
+
+def test_a_logged_config_is_masked(trainer, api):
+    trainer.send(run={"config": {"lr": 1, "judge": {"api_key": "tangerine-17-umbrella"}}})
+    assert "tangerine" not in api.get(f"/api/v1/runs/{trainer.id}").text
+    assert "tangerine" not in str(trainer.run.senders.get().config)
+
+
 def test_a_batch_that_is_sent_again_adds_nothing(trainer):
     batch = {"groups": [group(1, 1, 0)], "steps": [{"step": 1}]}
     for number in (1, 1, 2):
@@ -182,7 +225,7 @@ def test_other_runs_take_no_batches(api, run, trainer):
 
 def age(run, minutes):
     moment = timezone.now() - timedelta(minutes=minutes)
-    run.senders.update(began_at=moment, seen_at=moment)
+    run.senders.update(began_at=moment, alive_at=moment, seen_at=moment)
 
 
 def test_ranks_resume_once_and_a_late_spool_of_the_old_start_is_set_aside(trainer, api):

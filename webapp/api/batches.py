@@ -1,10 +1,10 @@
 import json
-from typing import Annotated, Any
+from typing import Any
 from uuid import UUID
 
 from ninja import Query, Router
 from ninja.errors import HttpError
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rollouts.batch import MAX_BYTES, Batch
 from rollouts.errors import FieldRefusal
@@ -13,6 +13,7 @@ from webapp.accounts.models import Project, Role, User
 from webapp.api.controls import ControlsOut, controls_of
 from webapp.runs.models import Run
 from webapp.transfers import receiving
+from webapp.transfers.lifetimes import Heard
 
 router = Router(tags=["Logging"])
 
@@ -26,25 +27,34 @@ class ReceiptOut(BaseModel):
     refused: list[str]
     controls: ControlsOut
     url: str
+    run: UUID = Field(
+        description="Another than the one asked for, if its id is the key of several trainings."
+    )
+    superseded_after: int | None = Field(description="The step from which a later attempt has resumed.")
 
 
 @router.post("runs/{uuid:run_id}/batches", response=ReceiptOut, openapi_extra={"requestBody": _BODY})
-def log_batch(
-    request: UserRequest, run_id: UUID, logged: Annotated[int, Query(ge=0, lt=2**62)] = 0
-) -> ReceiptOut:
-    """The first batch begins the run, under an id that you choose. `logged` counts the sender's episodes,
-    with those that it has yet to send. Number 0 stores nothing: it says that the sender is still there."""
-    known = Run.objects.filter(id=run_id).exists()
-    run = find(Run.objects.all(), request.user, Role.LAUNCHER, id=run_id) if known else None
+def log_batch(request: UserRequest, run_id: UUID, heard: Query[Heard]) -> ReceiptOut:
+    """The first batch begins the run, under an id that you choose. Number 0 stores nothing: it says that
+    the sender is still there."""
+    if known := receiving.run_at(run_id):
+        known = find(Run.objects.select_related("project"), request.user, Role.LAUNCHER, id=known.id)
     batch, problems = receiving.read_batch(_body(request))
-    if run is None:
-        if batch.number != 1:
-            raise HttpError(410, "there is no such run: it was deleted, or its first batch never came")
-        receiving.open_run(_project(request.user, batch.run.project), request.user, run_id, batch.run)
-        run = find(Run.objects.all(), request.user, Role.LAUNCHER, id=run_id)
-    refused = receiving.receive(run, batch, problems, logged)
-    run.refresh_from_db(fields=["status"])
-    return ReceiptOut(refused=refused, controls=controls_of(run), url=run.get_absolute_url())
+    try:
+        if known is None and batch.number != 1:
+            raise receiving.Gone
+        project = known.project if known else _project(request.user, batch.run.project)
+        sender = receiving.receive(project, request.user, run_id, batch, heard, problems)
+    except receiving.Gone:
+        raise HttpError(410, "there is no such run: it was deleted, or its first batch never came") from None
+    run = sender.run
+    return ReceiptOut(
+        refused=problems,
+        controls=controls_of(run),
+        url=run.get_absolute_url(),
+        run=run.id,
+        superseded_after=sender.replaced_after,
+    )
 
 
 def batch_schemas() -> dict[str, Any]:

@@ -9,15 +9,17 @@ from rollouts.errors import FieldRefusal
 from trainer import presets
 from webapp.accounts.access import UserRequest, find, find_project
 from webapp.accounts.models import Project, Role
-from webapp.api.paging import Cursor, Page, page_of
+from webapp.api.paging import Cursor, Items, Page, page_of
 from webapp.api.scopes import find_run, in_project
 from webapp.cleaning import clean_text
 from webapp.controls.state import config_at
 from webapp.jobs.models import Status as RunStatus
 from webapp.judges.references import as_references
+from webapp.masking import masker
 from webapp.runs import actions, launching
 from webapp.runs.models import Run
 from webapp.transfers.senders import receipt_of
+from webapp.transfers.stages import superseded_steps
 
 router = Router(tags=["Runs"])
 
@@ -93,6 +95,14 @@ class StepOut(BaseModel):
     metrics: dict[str, float | None]
 
 
+class SupersededStepOut(BaseModel):
+    step: int
+    split: str
+    attempt: int | None
+    seconds: float
+    metrics: dict[str, float | None]
+
+
 @router.get("projects", response=Page[ProjectOut])
 def list_projects(request: UserRequest, cursor: Query[Cursor]) -> Page[ProjectOut]:
     projects = Project.objects.open_to(request.user)
@@ -119,6 +129,13 @@ def list_runs(
 def list_steps(request: UserRequest, run_id: UUID, cursor: Query[Cursor]) -> Page[StepOut]:
     steps = find_run(request.user, run_id).steps.all()
     return page_of(steps, cursor, lambda one: StepOut(step=one.number, **vars(one)), "number")
+
+
+@router.get("runs/{uuid:run_id}/superseded-steps", response=Items[SupersededStepOut])
+def list_superseded_steps(request: UserRequest, run_id: UUID) -> Items[SupersededStepOut]:
+    """The figures of the steps and evaluations that were played again."""
+    rows = superseded_steps(find_run(request.user, run_id))
+    return Items(items=[SupersededStepOut.model_validate(one, from_attributes=True) for one in rows])
 
 
 @router.post("runs", response={201: RunOut})
@@ -193,5 +210,5 @@ def describe(run: Run) -> RunOut:
         checkpoints=list(run.checkpoints.order_by("step").values_list("step", flat=True)),
         parent=run.parent_id,
         fork_step=run.fork_step,
-        config=run.config or (run.provenance.about if hasattr(run, "provenance") else {}),
+        config=masker().settings(run.config) or (run.provenance.about if hasattr(run, "provenance") else {}),
     )

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from rollouts.errors import Refusal
 from rollouts.sending.courier import Away, Courier
-from rollouts.sending.spool import Spool, of_later_versions
+from rollouts.sending.spool import Spool, of_later_versions, server_of
 from rollouts.text import printable
 from webapp.stack import say
 
@@ -16,7 +16,7 @@ def sync(arguments: Namespace) -> None:
     found = False
     for spool in Spool.abandoned():
         found |= bool(spool.waiting)
-        spool.address.url = (arguments.url or spool.address.url).rstrip("/")
+        spool.address.url = server_of(arguments.url or spool.address.url)
         try:
             _send(spool)
         except Away as error:
@@ -36,4 +36,4 @@ def _send(spool: Spool) -> None:
     if any(spool.folder.glob("*.refused")):
         say(f"Refused batches are kept in {spool.folder}")
     elif count:
-        say(f"Sent {count:,} batches to {spool.address.url}/runs/{spool.address.run}")
+        say(f"Sent {count:,} batches to {spool.address.url}/runs/{spool.lifetime.run or spool.address.run}")

@@ -7,6 +7,7 @@ from django.urls import reverse
 
 from webapp.accounts.models import Project, User
 from webapp.jobs.models import ENDED, RESUMABLE, Job, Status
+from webapp.masking import MaskedSettings
 
 
 class Experiment(models.Model):
@@ -36,7 +37,7 @@ class Run(models.Model):
     archived = models.BooleanField(default=False)
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED)
     config = models.JSONField(default=dict, help_text="A RunConfig, with every default written out.")
-    system = models.JSONField(default=dict, help_text="Device, dtype and library versions.")
+    system = MaskedSettings(default=dict, help_text="Device, dtype and library versions.")
     parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="forks")
     ancestor = models.ForeignKey(
         "self",

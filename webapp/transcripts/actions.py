@@ -17,7 +17,7 @@ from webapp.cleaning import clean_text
 from webapp.live.actions import announce
 from webapp.runs.models import Run
 from webapp.transcripts.ingest import ingest, sealed
-from webapp.transcripts.models import Episode, SavedFilter
+from webapp.transcripts.models import Episode, Group, SavedFilter
 
 _DELETE_BATCH = 2000
 _API = "API, by "
@@ -55,6 +55,17 @@ def set_superseded(run: Run, episodes: QuerySet[Episode], superseded: bool) -> N
         current = Episode.objects.filter(group=OuterRef("id"), superseded=False)
         run.groups.filter(id__in=changed.values("group")).update(superseded=~Exists(current))
         change = -count if superseded else count
+        Run.objects.filter(id=run.id).update(episode_count=F("episode_count") + change)
+        announce(run.id, "superseded")
+
+
+def move_groups(groups: QuerySet[Group], source: Run, target: Run) -> None:
+    """Move groups to another run of the same project, with their episodes and all that is said of those."""
+    episodes = source.episodes.filter(group__in=groups)
+    current = episodes.filter(superseded=False).count()
+    episodes.update(run=target)
+    groups.update(run=target)
+    for run, change in ((source, -current), (target, current)):
         Run.objects.filter(id=run.id).update(episode_count=F("episode_count") + change)
         announce(run.id, "superseded")
 

@@ -13,10 +13,12 @@ from django.dispatch import Signal
 
 from rollouts import episode as records
 from rollouts.errors import Refusal
+from rollouts.masking.episodes import mask_episode, mask_group
 from webapp.bulk import insert_missing
 from webapp.celery import send_after_commit
 from webapp.cleaning import clean_json, clean_text
 from webapp.live.actions import announce
+from webapp.masking import masker
 from webapp.runs.models import Run
 from webapp.transcripts import models
 from webapp.transcripts.packing import pack
@@ -41,6 +43,7 @@ class _Row(NamedTuple):
     """Before this ingest."""
     run_id: UUID
     uuid: UUID
+    group_id: int | None
 
 
 sealed = Signal()
@@ -50,12 +53,16 @@ sealed = Signal()
 @transaction.atomic
 def ingest(run: Run, groups: Sequence[records.Group] = (), episodes: Sequence[records.Episode] = ()) -> None:
     """Store groups, and episodes that belong to none. An episode may come in parts, its opening first."""
+    using = masker()
+    groups = [mask_group(group, using) for group in groups]
+    episodes = [mask_episode(episode, using) for episode in episodes]
     # One ingest at a time for each run, so that what was found missing is still missing when it is added.
     Run.objects.select_for_update(no_key=True).values("id").get(id=run.id)
     stored = _store_groups(run, groups)
     placed: list[Placed] = [(episode, stored[group.id]) for group in groups for episode in group.episodes]
     placed += [(episode, None) for episode in episodes]
     rows = _store_episodes(run, placed)
+    _regroup(run, placed, rows)
     parts = [(rows[episode.id], episode) for episode, _ in placed]
     unsealed = [(row, episode) for row, episode in parts if not row.sealed]
     _store_turns(unsealed)
@@ -118,10 +125,27 @@ def _store_episodes(run: Run, placed: Sequence[Placed]) -> dict[UUID, _Row]:
 
 def _rows_of(uuids: Sequence[UUID]) -> dict[UUID, _Row]:
     found = models.Episode.objects.filter(uuid__in=uuids).order_by("id")
+    columns = found.values_list("id", "stop_reason", "run_id", "uuid", "group_id")
     return {
-        uuid: _Row(key, bool(stop_reason), run_id, uuid)
-        for key, stop_reason, run_id, uuid in found.values_list("id", "stop_reason", "run_id", "uuid")
+        uuid: _Row(key, bool(stop_reason), run_id, uuid, group)
+        for key, stop_reason, run_id, uuid, group in columns
     }
+
+
+def _regroup(run: Run, placed: Sequence[Placed], rows: dict[UUID, _Row]) -> None:
+    """Move episodes that have come again in another group, as a rewritten file's unchanged ones do."""
+    moves = {
+        row.id: (row.group_id, group)
+        for episode, group in placed
+        if group and (row := rows[episode.id]).group_id not in (None, group.id)
+    }
+    if not moves:
+        return
+    moved = [models.Episode(id=key, group=group, task_id=group.task_id) for key, (_, group) in moves.items()]
+    models.Episode.objects.bulk_update(moved, ["group", "task"])
+    left = run.groups.filter(id__in={before for before, _ in moves.values()})
+    left.filter(episodes=None).delete()
+    left.exclude(episodes__superseded=False).update(superseded=True)
 
 
 def _columns(run: Run, episode: records.Episode, group: models.Group | None, opening: int) -> dict[str, Any]:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 from django.db import connection
 
-# As in `rollouts.credit.rewards_of`, one failed reward leaves the episode with none.
+from rollouts.credit import IMPORTED
+
+# As in `rollouts.credit.rewards_of`, one failed reward leaves the episode with none, and so does having
+# only another trainer's rewards that do not apply.
 # The reward is rounded because Postgres refuses a product too small for a float, where Python gives 0.
 _REFRESH = """
 UPDATE transcripts_episode e SET
@@ -22,7 +25,7 @@ UPDATE transcripts_episode e SET
         FROM (
             SELECT DISTINCT ON (name)
                 name,
-                bool_or(role = 'reward') AS is_reward,
+                bool_or(role = 'reward' AND (status, source) <> ('not_applicable', %s)) AS is_reward,
                 bool_or(status = 'failed') AS failed,
                 sum(value::numeric) FILTER (WHERE status = 'ok') AS total,
                 sum(value::numeric * weight::numeric) FILTER (WHERE status = 'ok') AS paid
@@ -36,4 +39,4 @@ WHERE e.id = ANY(%s)
 
 def refresh_summaries(episode_ids: Sequence[int]) -> None:
     with connection.cursor() as cursor:
-        cursor.execute(_REFRESH, [list(episode_ids)])
+        cursor.execute(_REFRESH, [IMPORTED, list(episode_ids)])

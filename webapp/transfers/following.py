@@ -59,5 +59,6 @@ class Follower:
     def _report(self, ending: str) -> None:
         ours = Run.objects.filter(id__in=[run.id for run in self._runs.values()])
         for run in ours.select_for_update(no_key=True).order_by("id"):
-            run.senders.update_or_create(uuid=self._id, defaults={"ending": ending, "seen_at": Now()})
+            heard = {"ending": ending, "seen_at": Now(), "alive_at": Now()}
+            run.senders.update_or_create(uuid=self._id, defaults=heard)
             senders.settle(run)

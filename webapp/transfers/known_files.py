@@ -1,16 +1,25 @@
 """Tells whether a file was imported before: as it is, when it was shorter, or with other contents."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import PurePath
 from uuid import UUID, uuid5
 
+from django.db.models import Max
+from django.db.models.functions import Least
+
+from rollouts.formats import Entry
 from rollouts.formats.paths import path_of
 from rollouts.importing.survey import FileSurvey
 from webapp.accounts.models import Project
+from webapp.alarms.actions import withdraw
 from webapp.cleaning import clean_text
 from webapp.runs.models import Run
+from webapp.runs.recording import keep_superseded, set_aside_figures
 from webapp.transcripts.actions import supersede_episodes
+from webapp.transcripts.models import Advantage
 from webapp.transfers.models import ImportedFile
+from webapp.transfers.unchanged import unchanged
 
 
 def earlier_digests(project: Project, files: Sequence[FileSurvey]) -> dict[str, str]:
@@ -61,10 +70,7 @@ def rows_for(run: Run, files: Sequence[FileSurvey], earlier: dict[str, str]) -> 
     for file in (file for file in files if file.digest not in rows):
         row = rows.get(earlier.get(file.digest, "")) or ImportedFile(run=run, key=file.digest)
         if not row.pk and (replaced := gone.pop(_name(file), None)):
-            row.rewrites = replaced.rewrites + 1
-            # A trainer that resumes writes its steps' files again.
-            supersede_episodes(run, [episode_id(replaced, n) for n in range(replaced.entries)])
-            replaced.delete()
+            _rewrite(run, replaced, row, file, files)
         row.digest, row.head, row.entries, row.complete = file.digest, file.head, file.entries, False
         row.name = _name(file)
         row.save()
@@ -72,7 +78,43 @@ def rows_for(run: Run, files: Sequence[FileSurvey], earlier: dict[str, str]) -> 
     return [rows[file.digest] for file in files]
 
 
+def _rewrite(
+    run: Run, replaced: ImportedFile, row: ImportedFile, file: FileSurvey, files: Sequence[FileSurvey]
+) -> None:
+    """Supersede what the file no longer holds. A trainer that resumes writes its steps' files again."""
+    Run.objects.select_for_update(no_key=True).values("id").get(id=run.id)
+    earlier = [episode_id(replaced, position) for position in range(replaced.entries)]
+    entries = islice((one for one in file.reader if isinstance(one, Entry)), file.entries)
+    kept = unchanged(run, earlier, entries)
+    row.rewrites, row.kept = replaced.rewrites + 1, {str(n): str(one) for n, one in kept.items()}
+    replaced.delete()
+    # They are stored again with the file, which may give other ones.
+    Advantage.objects.filter(episode__uuid__in=kept.values()).delete()
+    gone = list(set(earlier) - set(kept.values()))
+    lost = set(run.episodes.filter(uuid__in=gone, superseded=False).values_list("split", "step"))
+    supersede_episodes(run, gone)
+    in_files = (step or 0 for one in files for _, step in one.figures.stages)
+    _supersede_figures(run, lost, max(in_files, default=0))
+
+
+def _supersede_figures(run: Run, stages: set[tuple[str, int | None]], last_in_files: int) -> None:
+    """Keep the figures that these steps had. The import records anew those that are still in the files."""
+    if not (numbers := [step for _, step in stages if step is not None]):
+        return
+    current = run.episodes.filter(superseded=False).aggregate(last=Max("step"))["last"]
+    if (last := max(current or 0, last_in_files)) < max(numbers):
+        set_aside_figures(run, last + 1)
+        Run.objects.filter(id=run.id).update(step=Least("step", last))
+    keep_superseded(
+        run.steps.filter(number__in=[step for split, step in stages if split == "train"]),
+        run.evals.filter(step__in=[step for split, step in stages if split == "eval"]),
+    )
+    withdraw(run, min(numbers) - 1)
+
+
 def episode_id(row: ImportedFile, position: int) -> UUID:
+    if kept := row.kept.get(str(position)):
+        return UUID(kept)
     return uuid5(row.run_id, f"{row.key} {row.rewrites} {position}")
 
 

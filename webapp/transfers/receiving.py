@@ -1,37 +1,40 @@
 """Stores what an outside trainer logs. A bad group is refused alone, and the rest of its batch is kept."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 from uuid import UUID
 
-from django.db import transaction
-from django.db.models.functions import Now
+from django.db import connection, transaction
 from pydantic import BaseModel
 
-from rollouts.batch import Acknowledgement, Batch, LoggedGroup, LoggedRun, LoggedStep
+from rollouts.batch import Acknowledgement, Batch, LoggedGroup, LoggedStep
 from rollouts.errors import FieldRefusal, Refusal, blame
 from rollouts.formats import Entry
-from rollouts.formats.logged import entries_of
+from rollouts.formats.logged import entries_of, faults_of
 from rollouts.importing.figures import Credit, Figures
 from webapp.accounts.models import Project, User
-from webapp.cleaning import clean_json, clean_text
+from webapp.cleaning import clean_text
 from webapp.controls.actions import acknowledge
-from webapp.jobs.models import Status
 from webapp.live.actions import announce
-from webapp.runs.actions import MAX_NAME, checked_name, note
 from webapp.runs.models import Run
 from webapp.transcripts.actions import supersede_episodes
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Group
 from webapp.transfers import senders, stages
-from webapp.transfers.models import Provenance, Sender
+from webapp.transfers.arranging import arrange
+from webapp.transfers.lifetimes import Heard, hear, sender_of
+from webapp.transfers.models import Sender, SentGroup
 from webapp.transfers.placing import placed
 
-EXPERIMENT = "Logged"
 _KEPT_PROBLEMS = 20
+_CHANGING = [one.name for one in Sender._meta.fields if one.name not in ("id", "config")]
+"""A config can be large, and would be written again with every batch."""
 
 Part = TypeVar("Part", bound=BaseModel)
+
+
+class Gone(Exception):
+    """The run that a batch belongs to does not exist."""
 
 
 def read_batch(body: Any) -> tuple[Batch, list[str]]:
@@ -69,43 +72,53 @@ def _problem(key: str, step: object, refusal: Refusal) -> str:
     return clean_text(f"{key}{'' if step is None else f' of step {step}'}: {refusal}"[:500])
 
 
-@transaction.atomic
-def open_run(project: Project, user: User, run_id: UUID, given: LoggedRun) -> None:
-    """Unless it exists. The client chooses the id, so that it can log before the server has answered."""
-    Project.objects.select_for_update(no_key=True).get(id=project.id)
-    if Run.objects.filter(id=run_id).exists():
-        return
-    experiment = checked_name("experiment", given.experiment[:MAX_NAME]) or EXPERIMENT
-    run = project.runs.create(
-        id=run_id,
-        experiment=project.experiments.get_or_create(name=experiment)[0],
-        kind=Run.Kind.LOGGED,
-        name=checked_name("name", given.name[:MAX_NAME]) or f"run {run_id.hex[:6]}",
-        status=Status.RUNNING,
-        author=user,
-    )
-    # Another trainer's settings are no RunConfig, and must not be read as one.
-    Provenance.objects.create(run=run, format="client", about=clean_json(given.config), complete=True)
-    note(run, user, "launched", "logged by another trainer")
+def run_at(address: UUID) -> Run | None:
+    """The run of this id. If that was deleted, another that was logged under it as a key."""
+    return Run.objects.filter(id=address).first() or Run.objects.filter(senders__key=address).first()
 
 
-def receive(run: Run, batch: Batch, problems: list[str], logged: int) -> list[str]:
-    """`logged` counts all of the sender's episodes, with those still to come. Returns what was refused."""
-    if run.kind != Run.Kind.LOGGED:
-        raise Refusal("Only a run that was begun by a client can be logged to.")
+def receive(
+    project: Project, user: User, address: UUID, batch: Batch, heard: Heard, problems: list[str]
+) -> Sender:
+    """Store a batch in the run that its sender belongs to. What is refused is added to `problems`."""
     entries = _entries(batch.groups, problems)
     with transaction.atomic():
-        run = Run.objects.select_for_update(no_key=True).get(id=run.id)
-        sender = run.senders.get_or_create(uuid=batch.sender)[0]
-        before = sender.logged, sender.received
-        if batch.number > sender.batch:
-            _store(run, sender, batch, entries, problems)
-        sender.logged, sender.seen_at = max(sender.logged, sender.received, logged), Now()
-        sender.save()
+        key = _locked_key(project, address)
+        sender = sender_of(address, key, batch, heard)
+        if sender.pk is None and batch.number != 1:
+            _check_still_there(heard.run or address)
+            if not (batch.groups or batch.steps):
+                return Sender(run=run_at(address))
+        is_news, before = batch.number > sender.batch, (sender.logged, sender.received)
+        if hear(sender, batch, heard) and sender.key:
+            arrange(project, user, sender.key, sender)
+        run = sender.run = Run.objects.select_for_update(no_key=True).get(id=sender.run_id)
+        if is_news:
+            _store(sender, batch, entries, problems)
+        sender.logged = max(sender.logged, sender.received, heard.logged)
+        sender.save(update_fields=_CHANGING)
         senders.settle(run)
         if problems or before != (sender.logged, sender.received):
             announce(run.id, "progress")
-    return problems
+    return sender
+
+
+def _locked_key(project: Project, address: UUID) -> UUID:
+    """Take the lock under which a key's senders are arranged. The id of any of its runs stands for it."""
+    keys = Sender.objects.filter(run=address).exclude(key=None).values_list("key", flat=True)
+    key = keys.first() or address
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [f"turnlens key {key}"])
+    run = run_at(address)
+    if run and (run.kind != Run.Kind.LOGGED or run.project_id != project.id):
+        raise Refusal("Only a run that was begun by a client, in this project, can be logged to.")
+    return key
+
+
+def _check_still_there(run_id: UUID) -> None:
+    """The rest of a deleted run's batches must not go to another run of its key."""
+    if not Run.objects.filter(id=run_id).exists():
+        raise Gone
 
 
 def _entries(groups: Sequence[LoggedGroup], problems: list[str]) -> list[Entry]:
@@ -115,36 +128,33 @@ def _entries(groups: Sequence[LoggedGroup], problems: list[str]) -> list[Entry]:
             entries += entries_of(group)
         except Refusal as refusal:
             problems.append(_problem("groups", group.step, refusal))
+        else:
+            faults = (_problem("values in a group", None, Refusal(one)) for one in faults_of(group))
+            problems += [one for one in faults if one not in problems]
     return entries
 
 
-def _store(run: Run, sender: Sender, batch: Batch, entries: list[Entry], problems: list[str]) -> None:
-    if batch.resumed_from is not None:
-        senders.resume(run, sender, batch.resumed_from)
+def _store(sender: Sender, batch: Batch, entries: list[Entry], problems: list[str]) -> None:
+    run = sender.run
     for one in batch.acknowledged:
         try:
             acknowledge(run, one.number, one.step)
         except Refusal as refusal:
             problems.append(_problem("acknowledged", one.step, refusal))
-    known = set(
-        Group.objects.filter(uuid__in=[one.id for one in batch.groups]).values_list("uuid", flat=True)
-    )
+    groups = Group.objects.filter(uuid__in=[one.id for one in batch.groups])
+    known = set(groups.values_list("uuid", flat=True))
     entries = [entry for entry in entries if UUID(entry.group) not in known]
-    _store_steps(run, entries, batch.steps, sender.replaced_after)
-    sender.batch, sender.ending = batch.number, sender.ending or batch.ending or ""
-    sender.received += len(entries)
-    sender.problems = [*sender.problems, *problems][:_KEPT_PROBLEMS]
-
-
-def _store_steps(run: Run, entries: list[Entry], steps: list[LoggedStep], replaced_after: int | None) -> None:
-    """A spool can arrive after the run has resumed elsewhere, and has played its steps again."""
-    last = math.inf if replaced_after is None else replaced_after
     sums = _store_episodes(run, entries).stages
-    if stale := [entry.episode.id for entry in entries if (entry.step or 0) > last]:
+    new = groups.exclude(uuid__in=known).values_list("id", flat=True)
+    SentGroup.objects.bulk_create(SentGroup(group_id=one, sender=sender) for one in new)
+    # A spool can arrive after the run has resumed elsewhere, and has played its steps again.
+    if stale := [entry.episode.id for entry in entries if sender.is_superseded_at(entry.step)]:
         supersede_episodes(run, stale)
-    if entries or steps:
-        current = {stage: added for stage, added in sums.items() if (stage[1] or 0) <= last}
-        stages.advance(run, current, [one for one in steps if one.step <= last])
+    stages.advance(sender, sums, batch.steps)
+    sender.received += len(entries)
+    sender.problems = [*sender.problems, *(one for one in problems if one not in sender.problems)][
+        :_KEPT_PROBLEMS
+    ]
 
 
 def _store_episodes(run: Run, entries: Sequence[Entry]) -> Figures:

@@ -11,7 +11,6 @@ from django.db.models.functions import Now
 from webapp.jobs.models import Status
 from webapp.live.actions import announce
 from webapp.runs.models import Run
-from webapp.runs.recording import rewind
 from webapp.transfers import stages
 from webapp.transfers.models import Sender
 
@@ -19,8 +18,6 @@ SILENCE = timedelta(minutes=5)
 """A client speaks every few seconds. After this long, it counts as gone until it is heard again."""
 
 _ALIVE = Sender.objects.filter(ending="", replaced_after=None, seen_at__gt=Now() - SILENCE)
-_BESIDE = timedelta(seconds=10)
-"""One that spoke this lately is another rank of the same start, rather than an earlier start."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,11 @@ class Receipt:
 
 
 def receipt_of(run: Run) -> Receipt | None:
-    rows = list(run.senders.order_by("seen_at")) if run.kind == Run.Kind.LOGGED else []
+    rows = (
+        list(run.senders.defer("config").order_by("attempt", "seen_at"))
+        if run.kind == Run.Kind.LOGGED
+        else []
+    )
     if not rows:
         return None
     return Receipt(
@@ -53,17 +54,23 @@ def settle(run: Run) -> None:
     if _ALIVE.filter(run=run).exists():
         status = run.status if run.status in (Status.PAUSED, Status.CANCELLED) else Status.RUNNING
     else:
-        stages.advance(run, {}, [], ending=True)
+        stages.end_all(run)
         status = run.status if run.status == Status.CANCELLED else _ending(run)
+    set_status(run, status)
+
+
+def set_status(run: Run, status: str) -> None:
     if status != run.status:
+        run.status = status
         Run.objects.filter(id=run.id).update(status=status)
         announce(run.id, "status")
 
 
 def _ending(run: Run) -> Status:
-    """It has failed if the last sender did, or any that worked beside that one."""
+    """It has failed if the last sender of its last attempt did, or any that worked beside that one."""
     current = run.senders.filter(replaced_after=None)
-    together = current.filter(seen_at__gte=current.latest("seen_at").began_at)
+    last = current.latest("attempt", "alive_at")
+    together = current.filter(attempt=last.attempt, alive_at__gte=last.began_at)
     return Status.FAILED if together.exclude(ending=Status.FINISHED).exists() else Status.FINISHED
 
 
@@ -74,18 +81,3 @@ def end_silent_runs() -> None:
     silent = fed.exclude(Exists(_ALIVE.filter(run=OuterRef("id"))))
     for run in silent.select_for_update(no_key=True, skip_locked=True):
         settle(run)
-
-
-def resume(run: Run, sender: Sender, step: int) -> None:
-    """Sets aside what came after that step, once, however many processes resume together."""
-    sender.resumed_from = step
-    others = run.senders.exclude(id=sender.id).filter(replaced_after=None)
-    beside = others.filter(ending="", seen_at__gt=Now() - _BESIDE)
-    if beside.filter(resumed_from=step).exists():
-        return
-    others.exclude(id__in=beside.values("id")).update(replaced_after=step)
-    run.stages.filter(step__gt=step).delete()
-    rewind(run, step)
-    run.step, run.status = step, Status.RUNNING
-    Run.objects.filter(id=run.id).update(status=run.status)
-    announce(run.id, "status")
