@@ -12,7 +12,6 @@ from rollouts.errors import FieldRefusal
 from webapp.accounts.actions.names import tidy_name
 from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
-from webapp.celery import send_after_commit
 from webapp.cleaning import clean_text
 from webapp.live.actions import announce
 from webapp.runs.models import Run
@@ -30,7 +29,6 @@ def interrupt_open_episodes(run: Run) -> None:
     if ids := list(run.episodes.filter(stop_reason="").values_list("id", flat=True)):
         run.episodes.filter(id__in=ids).update(stop_reason=StopReason.INTERRUPTED)
         announce(run.id, "episodes", *ids)
-        send_after_commit("transcripts.index", queue="cpu")
         sealed.send(Episode, run=run, episode_ids=ids)
 
 

@@ -15,7 +15,6 @@ from rollouts import episode as records
 from rollouts.errors import Refusal
 from rollouts.masking.episodes import mask_episode, mask_group
 from webapp.bulk import insert_missing
-from webapp.celery import send_after_commit
 from webapp.cleaning import clean_json, clean_text
 from webapp.live.actions import announce
 from webapp.masking import masker
@@ -221,7 +220,6 @@ def _seal(run: Run, parts: Sequence[tuple[_Row, records.Episode]]) -> None:
         ids = [row.id for row, episode in parts if episode.stop_reason == reason]
         models.Episode.objects.filter(id__in=ids, stop_reason="").update(stop_reason=reason)
     if reasons:
-        send_after_commit("transcripts.index", queue="cpu")
         sealed.send(
             models.Episode, run=run, episode_ids=[row.id for row, episode in parts if episode.stop_reason]
         )
