@@ -1,14 +1,17 @@
 """Runs detectors in a child process, which can be killed when one of them does not answer."""
 
 import contextlib
+import mmap
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,6 +19,7 @@ from rollouts import registry
 from rollouts.episode import Episode, Finding
 from rollouts.errors import Refusal
 from rollouts.scanning import made, scan
+from rollouts.startup import loading
 
 Settings = Mapping[str, Mapping[str, Any]]
 """By the name of each detector that is to run."""
@@ -24,15 +28,18 @@ MOST_SECONDS = 60
 """What one detector may take over one episode, before the allowance for its size."""
 _SECONDS_PER_BYTE = 2e-6
 _START_SECONDS = 120
+_LOOK_SECONDS = 0.1
 _STDERR = 2
+_PROGRESS = struct.Struct("qd")
+"""The place of the detector that is running, and the time by which it must answer."""
 
 
 @dataclass
 class Scanned:
-    findings: list[Finding] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)
+    findings: list[Finding]
+    failures: dict[str, str]
     """The cause, by detector."""
-    stopped: list[str] = field(default_factory=list)
+    stopped: list[str]
     """Those among the failures that ran out of time, or took the process down."""
 
 
@@ -41,88 +48,123 @@ def time_limit(size: int, seconds: float = MOST_SECONDS) -> float:
     return seconds + size * _SECONDS_PER_BYTE
 
 
+@dataclass(frozen=True)
+class _Child:
+    process: subprocess.Popen[bytes]
+    pipe: Connection
+    progress: mmap.mmap
+    """Shared memory, since a message for each detector would cost more than most of them do."""
+
+
 class DetectorProcess:
     """The child starts when it is first needed, and again after it was killed."""
 
     def __init__(self) -> None:
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._child: _Child | None = None
         self.used_at = time.monotonic()
 
     def scan(self, episode: Episode, detectors: Settings, seconds: float) -> Scanned:
         """Each detector has `seconds`. One that hangs or crashes fails alone, and the others still run."""
-        scanned, rest = Scanned(), dict(detectors)
-        while rest:
-            pipe = self.start()
+        stopped: dict[str, str] = {}
+        findings: list[Finding] = []
+        failures: dict[str, str] = {}
+        while rest := {name: one for name, one in detectors.items() if name not in stopped}:
+            child = self.start()
             try:
-                pipe.send((episode, rest, seconds))
-                for name in list(rest):
-                    if not pipe.poll(seconds):
-                        raise TimeoutError
-                    findings, failures = pipe.recv()
-                    scanned.findings += findings
-                    scanned.failures |= failures
-                    del rest[name]
+                findings, failures = _ask(child, episode, rest, seconds)
+                break
             except (OSError, EOFError) as error:
-                status, name = self.close(), next(iter(rest))
-                del rest[name]
-                scanned.stopped.append(name)
-                scanned.failures[name] = f"it ended its process, with status {status}"
+                name, status = list(rest)[_PROGRESS.unpack(child.progress)[0]], self.close()
+                stopped[name] = f"it ended its process, with status {status}"
                 if isinstance(error, TimeoutError) or status == -signal.SIGALRM:
-                    scanned.failures[name] = f"it did not answer within {seconds:.0f} s"
+                    stopped[name] = f"it did not answer within {seconds:.0f} s"
         self.used_at = time.monotonic()
-        return scanned
+        return Scanned(findings, failures | stopped, list(stopped))
 
-    def start(self) -> Connection:
-        if self._child and self._child[0].poll() is None:
-            return self._child[1]
+    def start(self) -> _Child:
+        if self._child and self._child.process.poll() is None:
+            return self._child
         self.close()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,  # what a detector prints must not land in a command's JSON
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        pipe = Connection(ours.detach())
-        self._child, self.used_at = (process, pipe), time.monotonic()
+        self._child, self.used_at = (child := _spawn()), time.monotonic()
         with contextlib.suppress(OSError, EOFError):
-            if pipe.poll(_START_SECONDS) and pipe.recv():
-                return pipe
+            if child.pipe.poll(_START_SECONDS) and child.pipe.recv():
+                return child
         raise Refusal(f"the detectors' process did not start, and ended with status {self.close()}")
 
     def kill(self) -> None:
         """Kill the child, with any process that a detector started. Any thread may call this."""
-        if (child := self._child) and child[0].returncode is None:
+        if (child := self._child) and child.process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child[0].pid, signal.SIGKILL)
+                os.killpg(child.process.pid, signal.SIGKILL)
 
     def close(self) -> int | None:
         """Returns the child's exit status, if there was one."""
-        if not self._child:
+        if not (child := self._child):
             return None
         self.kill()
-        (process, pipe), self._child = self._child, None
-        pipe.close()
-        return process.wait()
+        self._child = None
+        child.pipe.close()
+        child.progress.close()
+        return child.process.wait()
 
 
-def _serve(pipe: Connection) -> None:
-    registry.available("detector")
-    pipe.send(True)
-    while True:
-        episode, detectors, seconds = pipe.recv()
-        for name, settings in detectors.items():
-            # The signal ends a stuck child whose parent was killed.
-            signal.alarm(int(seconds) + 5)
-            usable, unusable = made({name: settings})
-            pipe.send(scan(episode, usable) if usable else ([], unusable))
-        signal.alarm(0)
-        del episode
+def _spawn() -> _Child:
+    ours, theirs = socket.socketpair()
+    with theirs, tempfile.TemporaryFile() as shared:
+        shared.truncate(_PROGRESS.size)
+        passed = [theirs.fileno(), shared.fileno()]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, *map(str, passed)],
+            stdin=subprocess.DEVNULL,
+            stdout=_STDERR,  # what a detector prints must not land in a command's JSON
+            pass_fds=passed,
+            start_new_session=True,
+        )
+        return _Child(process, Connection(ours.detach()), mmap.mmap(shared.fileno(), 0))
+
+
+def _ask(
+    child: _Child, episode: Episode, detectors: Settings, seconds: float
+) -> tuple[list[Finding], dict[str, str]]:
+    # Until its first detector begins, the child may be running a plug-in file that has changed.
+    child.progress[:] = _PROGRESS.pack(0, _now() + _START_SECONDS)
+    child.pipe.send((episode, detectors, seconds))
+    while not child.pipe.poll(_LOOK_SECONDS):
+        if _now() > _PROGRESS.unpack(child.progress)[1]:
+            raise TimeoutError
+    findings, failures = child.pipe.recv()
+    return findings, failures
+
+
+def _now() -> float:
+    """A clock that the two processes share."""
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+def _answer(pipe: Connection, progress: mmap.mmap) -> None:
+    episode, detectors, seconds = pipe.recv()
+    findings: list[Finding] = []
+    usable, failures = made(detectors)
+    for place, name in enumerate(detectors):
+        if name in usable:
+            progress[:] = _PROGRESS.pack(place, _now() + seconds)
+            signal.alarm(int(seconds) + 5)  # it ends a stuck child whose parent was killed
+            found, failed = scan(episode, {name: usable[name]})
+            findings, failures = findings + found, failures | failed
+    signal.alarm(0)
+    pipe.send((findings, failures))
+
+
+def _serve(pipe_number: int, shared_number: int) -> None:
+    os.set_inheritable(pipe_number, False)
+    pipe, progress = Connection(pipe_number), mmap.mmap(shared_number, 0)
+    with loading():
+        registry.available("detector")
+    with contextlib.suppress(EOFError, ConnectionError):
+        pipe.send(True)
+        while True:
+            _answer(pipe, progress)
 
 
 if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+    _serve(*map(int, sys.argv[1:]))

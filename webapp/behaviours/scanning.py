@@ -43,7 +43,7 @@ class Lane:
     runs: Q = field(default_factory=Q)
     patience: float = 2
     """Seconds for one detector on one episode, before the allowance for its size."""
-    turn: float = 0.5
+    turn: float = 1
     """Seconds after which no further episode of a piece is begun."""
     process: DetectorProcess = field(default_factory=DetectorProcess)
     _shares: FairShare = field(default_factory=FairShare)

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterable, Iterator
 from uuid import UUID
 
-_HALF_LIFE = 30
-_FORGOTTEN = 1e-4
+_HALF_LIFE = 3
+"""Seconds. It is short, or a run that has been busy would wait until each newcomer had caught up."""
+_FORGOTTEN = 1e-12
 
 
 class FairShare:
