@@ -126,6 +126,29 @@ def test_annotations_threads_and_mentions_reach_a_teammate_live(open_browser, pr
     expect(ada.locator("#turn-1")).to_be_focused()
 
 
+def test_a_comment_is_never_a_flag_and_is_saved_once(page, run):
+    ingest(run, episodes=[episode("ada")])
+    page.goto((row := run.episodes.get()).get_absolute_url())
+
+    def annotate(comment, label=None):
+        page.get_by_role("button", name="Annotate episode").click()
+        page.get_by_role("textbox", name="Comment").fill(comment)
+        if label:
+            page.get_by_label("Label").select_option(label)
+        page.get_by_role("button", name="Save").dblclick(delay=80)
+        expect(page.locator("#flags-episode")).to_contain_text(comment)
+
+    annotate("first")
+    expect(page.locator("#consensus")).to_be_empty()
+    annotate("second", "overreach")
+    expect(page.locator("#consensus")).to_contain_text("Confirmed hack")
+    annotate("third")
+    annotate("fourth", "fine")
+    expect(page.locator("#consensus")).to_contain_text("Disputed")
+    said = [("first", None), ("second", "overreach"), ("third", None), ("fourth", "fine")]
+    assert list(row.annotations.values_list("comment", "label__key")) == said
+
+
 def test_someone_who_is_demoted_while_reviewing_is_told_and_loses_the_buttons(open_browser, project, run):
     numbered(run, 10)
     admin, user = make_member(project), make_member(project, "reviewer")

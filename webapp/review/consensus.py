@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
+from uuid import UUID
 
 from django.db import models
 from django.db.models import Exists, F, Func, Max, OuterRef, Q, QuerySet, Subquery
@@ -145,7 +146,7 @@ def _annotated(annotations: QuerySet[Annotation]) -> Iterator[tuple[int, _Opinio
     columns = ("episode", "label", "author", "imported_author", "item", "item__queue", "id")
     rows = list(annotations.order_by().values_list(*columns).annotate(at=at))
     labels = Label.objects.in_bulk({row[1] for row in rows})
-    accusing = _offering_hacks({row[5] for row in rows} - {None})
+    accusing = _offering_hacks({row[5] for row in rows if row[5]})
     verdicts = defaultdict(list)
     for episode, label, author, imported_author, item, queue, _, written in rows:
         if author or imported_author:
@@ -163,7 +164,9 @@ def _annotated(annotations: QuerySet[Annotation]) -> Iterator[tuple[int, _Opinio
 
 
 def _reviewed(reviews: QuerySet[Review]) -> Iterator[tuple[int, _Opinion]]:
-    rows = list(reviews.values_list("item__episode", "item__queue", "item__status", "labels", "done_at"))
+    rows: list[Any] = list(
+        reviews.values_list("item__episode", "item__queue", "item__status", "labels", "done_at")
+    )
     labels = Label.objects.in_bulk({one for row in rows for one in row[3]})
     accusing = _offering_hacks({row[1] for row in rows})
     for episode, queue, status, ids, done_at in rows:
@@ -171,6 +174,6 @@ def _reviewed(reviews: QuerySet[Review]) -> Iterator[tuple[int, _Opinion]]:
         yield episode, _Opinion(source, [labels[one] for one in ids], done_at, queue in accusing)
 
 
-def _offering_hacks(queues: set[object]) -> set[object]:
+def _offering_hacks(queues: set[UUID]) -> set[UUID]:
     offering = Queue.objects.filter(id__in=queues, labels__kind=Label.Kind.HACK)
     return set(offering.values_list("id", flat=True))

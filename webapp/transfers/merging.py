@@ -86,7 +86,7 @@ class Merge:
 
     def _follow(self, label: Label, given: run_file.Label) -> Label:
         """A label that an import made follows the project that it came from."""
-        if label.origin and given.kind != Label.Kind.FINE and _is_later(given.changed_at, label.changed_at):
+        if label.origin and given.kind != "fine" and _is_later(given.changed_at, label.changed_at):
             Label.objects.filter(id=label.id).update(**given.model_dump(include=_DEFINITION))
             label.refresh_from_db()
             self.changes["label"] += 1
@@ -104,7 +104,7 @@ class Merge:
 def _means_the_same(label: Label, given: run_file.Label) -> bool:
     """A project has one label for fine, whatever it is called."""
     return label.kind == given.kind and (
-        given.kind == Label.Kind.FINE or label.name.lower() == given.name.lower()
+        given.kind == "fine" or label.name.lower() == given.name.lower()
     )
 
 

@@ -121,7 +121,7 @@ def _merge_review(merge: Merge, item: Item, given: run_file.Review) -> bool:
     if row and row.reviewer_id:
         return False
     state = Review.State.HELD if given.state == "pending" else given.state
-    labels = _offered(merge, item.queue, given.labels) if state == Review.State.ANSWERED else []
+    labels = _offered(merge, item.queue, given.labels) if given.state == "answered" else []
     if row:
         # A blind review first comes without what it says.
         here = (row.revision, row.state != Review.State.HELD, bool(row.note))
