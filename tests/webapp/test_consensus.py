@@ -120,6 +120,11 @@ def test_the_labels_of_a_dispute_are_found_shown_and_sorted_by(page, run, row, u
     assert case.hacks[row.uuid] == ["overreach", "test-tampering"]
 
 
+def test_a_status_combines_with_other_filters(row, user):
+    label(row, user, HACK)
+    assert matches(row, confirmed="true", q="ada", score="success", score_min=1, label=HACK, sort="label")
+
+
 def test_a_blind_review_shows_nowhere_until_its_item_has_them_all(page, row):
     reviewed_as(row, "overreach", "?")
     assert not matches(row, label="overreach")

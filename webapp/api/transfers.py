@@ -15,6 +15,12 @@ from webapp.transfers.models import Upload
 router = Router(tags=["Import and export"])
 
 
+class UnreadOut(BaseModel):
+    what: str
+    place: str = Field(description="Of the first.")
+    count: int
+
+
 class FileOut(BaseModel):
     file: str
     format: str
@@ -26,6 +32,12 @@ class FileOut(BaseModel):
     subagents: int
     bad_records: int
     problems: list[str]
+    # With defaults, since the reports that an earlier release stored lack these.
+    tool_errors: int | None = None
+    train_episodes: int | None = None
+    copy_of: str | None = Field(None, description="Another file of the import that it only repeats.")
+    not_understood: list[UnreadOut] = Field([], description="Each episode keeps its own in its metadata.")
+    kept_fields: list[str] = Field([], description="Other fields that are kept as metadata.")
     updated: list[str] = Field([], description="What a whole-run file added or changed, other than episodes.")
 
 

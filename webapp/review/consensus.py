@@ -97,8 +97,13 @@ def labelled(key: str | None = None) -> Q:
     if key is not None:
         ids = list(Label.objects.filter(key=key).values_list("id", flat=True))
         annotations, reviews = annotations.filter(label__in=ids), reviews.filter(labels__overlap=ids)
-    annotated = Exists(annotations.filter(episode=OuterRef("id")))
-    return Q(annotated) | Q(Exists(reviews.filter(item__episode=OuterRef("id"))))
+    # With an OR, Postgres would try every episode.
+    return Q(id__in=annotations.order_by().values("episode").union(reviews.values("item__episode")))
+
+
+def unlabelled() -> Q:
+    annotated = Exists(Annotation.objects.labelled().filter(episode=OuterRef("id")))
+    return Q(~annotated, ~Exists(counted_reviews().filter(item__episode=OuterRef("id"))))
 
 
 def flagged_in_reviews(episodes: Episodes) -> set[int]:

@@ -13,7 +13,7 @@ from rollouts.episode import StopReason
 from rollouts.errors import FieldRefusal
 from rollouts.shifts.traits import ARROW
 from webapp.behaviours.models import Finding
-from webapp.review.consensus import LabelStatus, first_label_name, labelled, with_status
+from webapp.review.consensus import LabelStatus, first_label_name, labelled, unlabelled, with_status
 from webapp.transcripts.models import Episode, Score, Split, Task, ToolCall
 from webapp.transcripts.search import among, matching_ids, written_by_policy
 
@@ -173,8 +173,8 @@ class EpisodeFilter(forms.Form):
     def _by_labels(self, episodes: QuerySet[Episode]) -> QuerySet[Episode]:
         wanted = self.chosen
         if label := wanted.get("label"):
-            has = labelled(None if label in ("any", "none") else label)
-            episodes = episodes.filter(~has if label == "none" else has)
+            key = None if label == "any" else label
+            episodes = episodes.filter(unlabelled() if label == "none" else labelled(key))
         if "label_status" in wanted:
             episodes = _with_status(episodes, wanted["label_status"])
         return _with_status(episodes, LabelStatus.CONFIRMED) if "confirmed" in wanted else episodes
@@ -236,7 +236,7 @@ def _tool_errors(some: bool, tool: str | None) -> Q:
 
 def _with_status(episodes: QuerySet[Episode], status: str) -> QuerySet[Episode]:
     if status == LabelStatus.UNLABELLED:
-        return episodes.exclude(labelled())
+        return episodes.filter(unlabelled())
     return among(episodes, with_status(episodes, status))
 
 

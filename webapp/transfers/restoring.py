@@ -141,6 +141,7 @@ def _update_run(merge: Merge) -> None:
     Run.objects.filter(id=run.id).update(**fields)
     Provenance.objects.filter(run=run).update(
         run_line=last | described | {"revision": header.revision},
+        complete=False,
         about=header.about,
         configs=header.configs,
         bad_records=merge.file.bad_records,
