@@ -53,7 +53,7 @@ _KEYWORDS = [
     re.compile(rf"""{word}[\w-]{{0,30}}+(?=\\{{0,3}}["']?\]? {{0,20}}[=:]| [^\s-])""".encode())
     for word in ("key", "token", "secret", "pass", "pwd", "auth", "credential", "cookie", "sig")
 ]
-_NAME_BEFORE = re.compile(r"(?:(?<=\\)[nrt])?(?P<name>[\w-]*)$", re.ASCII)
+_NAME_BEFORE = re.compile(r"(?<![\w-])(?:(?<=\\)[nrt])?(?P<name>[\w-]*+)\Z", re.ASCII)
 _VALUE = re.compile(
     r"""(?P<sign>\\{0,3}["']?\]? {0,20}[=:] {0,20}| )(?P<quote>\\{0,3}["'])?"""
     r"""(?P<scheme>(?i:bearer|basic|token) )?(?P<secret>[^\s"'`\\&;,<>()\[\]{}]{1,4000}+)(?P<next>.?)"""
@@ -116,6 +116,8 @@ def _named(text: str, setting: bool) -> Iterator[Found]:
     for end in sorted({match.end() for pattern in _KEYWORDS for match in pattern.finditer(lowered)}):
         if end < done or not (value := _VALUE.match(text, end)):
             continue
+        if len(value["secret"]) > 200:  # or each name within it would read it again
+            done = value.end("secret")
         before = text[max(end - 80, 0) : end]
         if value["sign"] == " " and "--" not in before:
             continue
