@@ -22,6 +22,7 @@ _NO_LIMITS = redact_secret.WholeInputLimits(max_input_bytes=2**40, max_findings=
 _BY_CONTEXT = {"generic-token", "connection-string", "bearer-token", "private-key"}
 """The library's rules that also take the examples in source code. The ones below replace them."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_LIKE_JWT = re.compile(r"eyJ[\w-]*+", re.ASCII)
 _ESCAPE = re.compile(r"\\(?:[nrt]|u001[bB]\[[\d;]{0,20}[mK])")
 _WORD_BEFORE = re.compile(r"(?<!%[0-9A-F]{2})(?<=[A-Za-z0-9])")
 
@@ -79,6 +80,8 @@ def secrets_in(text: str, *, setting: bool = False) -> Iterator[Found]:
 
 def _of_providers(text: str) -> Iterator[Found]:
     readable = text if text.isascii() else _SURROGATE.sub("?", text)
+    # The library reads a word to its end from each place where a JSON web token may begin.
+    readable = _LIKE_JWT.sub(lambda word: "eyJ" + word[0][3:].replace("eyJ", "eyj"), readable)
     for one in redact_secret.scan(readable, limits=_NO_LIMITS):
         if one.detector not in _BY_CONTEXT and not text.startswith(MARK, one.start):
             yield Found(one.start, one.end, one.type.replace("_", " "))
