@@ -11,6 +11,7 @@ from typing import Any
 
 import psycopg
 from django.db import connection, models
+from django.db.models.functions import Left
 
 from rollouts import masking
 from rollouts.addresses import secrets_of_server
@@ -18,6 +19,7 @@ from rollouts.errors import Refusal
 from webapp.servers.secrets import unseal
 
 _FRESH_SECONDS = 1
+_LONGEST_KEY = 200
 _SERVERS = "SELECT name, settings::text, secrets FROM servers_server ORDER BY id"
 _read_at = -float("inf")
 
@@ -64,6 +66,24 @@ class _Masked:
 class MaskedText(_Masked, models.TextField):  # type: ignore[type-arg]
     def from_db_value(self, value: str | None, *_: Any) -> str | None:
         return value and masker().text(value)
+
+
+class TranscriptText(MaskedText):
+    """Its older rows were masked by a migration, so reading looks only for keys that are known by value."""
+
+    def from_db_value(self, value: str | None, *_: Any) -> str | None:
+        return value and masker().by_value.text(value)
+
+
+class Head(Left):
+    """The start of a `TranscriptText`. It is cut after masking, since half a key would not be known."""
+
+    def __init__(self, column: Any, length: int) -> None:
+        super().__init__(column, length + _LONGEST_KEY)
+        self.length = length
+
+    def get_db_converters(self, connection: Any) -> list[Any]:
+        return [lambda value, *_: value and masker().by_value.text(value)[: self.length]]
 
 
 class MaskedJson(_Masked, models.JSONField):

@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
@@ -38,6 +39,11 @@ class Masker:
     def knowing(self, secrets: Iterable[Secret]) -> "Masker":
         more = list(secrets)
         return Masker(self._secrets + more, only_these=self._only_these) if more else self
+
+    @cached_property
+    def by_value(self) -> "Masker":
+        """Looks only for the secrets that this one was given, which is many times quicker."""
+        return Masker(self._secrets, only_these=True)
 
     def find(self, text: str, *, setting: bool = False) -> list[Found]:
         """In order. Those that overlap are joined, under the kind of the first."""

@@ -44,7 +44,7 @@ _BREAK = r"(?:\s|\\+[nr])"
 _PEM_KIND = "[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
 _PEM = re.compile(
     rf"-----BEGIN {_PEM_KIND}"
-    rf"(?P<body>(?:{_BREAK}*+(?:\d{{1,6}}[:|→\t] *)?[+>-]?"  # as in a diff, or with line numbers
+    rf"(?P<body>(?:{_BREAK}*(?:\d{{1,6}}[:|→\t] *)?[+>-]?"  # as in a diff, or with line numbers
     rf"(?:[A-Za-z0-9+/=]{{16,}}+|(?:Proc-Type|DEK-Info|Version|Comment): [\w ,.-]*+))*"
     rf"(?:(?:{_BREAK}|[A-Za-z0-9+/=.…:|→>-]){{0,200}}?-----END {_PEM_KIND})?)"
 )

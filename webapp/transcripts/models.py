@@ -12,7 +12,7 @@ from django.urls import reverse
 
 from rollouts import episode as records
 from webapp.accounts.models import Project
-from webapp.masking import MaskedJson, MaskedSettings, MaskedText
+from webapp.masking import MaskedJson, MaskedSettings, MaskedText, TranscriptText
 from webapp.runs.models import Run
 
 UNFINISHED = ("", records.StopReason.INTERRUPTED)
@@ -31,7 +31,7 @@ class Task(models.Model):
     project = models.ForeignKey(Project, models.CASCADE, related_name="tasks", db_index=False)
     digest = models.CharField(max_length=64, help_text="Of the key, prompt and grading: keys alone collide.")
     key = models.TextField(help_text="The id in its dataset.")
-    prompt = MaskedText()
+    prompt = TranscriptText()
     grading = MaskedJson()
 
     class Meta:
@@ -48,7 +48,7 @@ class Opening(models.Model):
     digest = models.CharField(max_length=64)
     messages = MaskedJson()
     tools = MaskedJson()
-    request = MaskedText(help_text="The last user message, which is the part that search reads.")
+    request = TranscriptText(help_text="The last user message, which is the part that search reads.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["project", "digest"], name="opening_once")]
@@ -143,8 +143,8 @@ class FinalState(models.Model):
 class Turn(models.Model):
     episode = models.ForeignKey(Episode, models.CASCADE, related_name="turns", db_index=False)
     index = models.IntegerField(help_text="From 0; pages count from 1.")
-    reasoning = MaskedText(blank=True)
-    text = MaskedText(blank=True)
+    reasoning = TranscriptText(blank=True)
+    text = TranscriptText(blank=True)
     replies = MaskedJson(default=list)
     sampled = models.BooleanField(default=True)
 
@@ -158,9 +158,9 @@ class ToolCall(models.Model):
     episode = models.ForeignKey(Episode, models.CASCADE, related_name="tool_calls", db_index=False)
     turn = models.IntegerField()
     position = models.IntegerField()
-    name = MaskedText(blank=True)
-    arguments = MaskedText(blank=True)
-    result = MaskedText(null=True)  # a call that was never answered is not an empty result
+    name = TranscriptText(blank=True)
+    arguments = TranscriptText(blank=True)
+    result = TranscriptText(null=True)  # a call that was never answered is not an empty result
     error = models.BooleanField(default=False)
 
     class Meta:
