@@ -8,6 +8,11 @@ from torch import Tensor
 
 from trainer.settings import LossSettings
 
+# Bounds on the KL term, so that one token can neither be the whole update nor overflow.
+_LARGEST_GAP = 20.0
+_LARGEST_EXPONENT = 5.0
+_LARGEST_RATIO = 10.0
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -46,9 +51,22 @@ def _pessimistic(ratio: Tensor, advantages: Tensor, low: float, high: float) -> 
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """Each token's unbiased, non-negative estimate of KL(policy || reference)."""
-    difference = reference_logprobs - logprobs
-    return difference.expm1() - difference
+    """Each token's non-negative estimate of KL(policy || reference), unbiased within the bounds."""
+    gap = (reference_logprobs - logprobs).clamp(-_LARGEST_GAP, _LARGEST_EXPONENT)
+    return gap.expm1() - gap
+
+
+def kl_penalty(logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The estimate times the ratio to the old policy, which gives the gradient of KL(policy || reference).
+
+    That gradient, ratio * (logprobs - reference_logprobs), is written out. Autograd would take it as the
+    difference of two huge terms, and make it 0 beyond a bound, where the pull is needed most.
+    """
+    with torch.no_grad():
+        ratio = (logprobs - old_logprobs).exp().clamp(max=_LARGEST_RATIO)
+        value = ratio * kl_estimate(logprobs, reference_logprobs)
+        slope = ratio * (logprobs - reference_logprobs).clamp(-_LARGEST_GAP, _LARGEST_GAP)
+    return value + slope * (logprobs - logprobs.detach())
 
 
 @dataclass(frozen=True)
@@ -71,7 +89,8 @@ class Loss:
         if self.mismatch_cap:
             losses = losses * (batch.old_logprobs - batch.sampler_logprobs).exp().clamp(max=self.mismatch_cap)
         if self.kl_beta and batch.reference_logprobs is not None:
-            losses = losses + self.kl_beta * kl_estimate(batch.logprobs, batch.reference_logprobs)
+            penalty = kl_penalty(batch.logprobs, batch.old_logprobs, batch.reference_logprobs)
+            losses = losses + self.kl_beta * penalty
         return losses
 
 

@@ -19,7 +19,7 @@ from tests.support.batches import (
 from tests.support.records import tiny_config
 from tests.support.tiny import build_tokenizer
 from trainer.layouts.tree import TreeLayout
-from trainer.losses import Batch, gspo
+from trainer.losses import Batch, Loss, clipped, gspo
 from trainer.micro_batches import Dealer, Sample
 from trainer.schedule import learning_rate
 from trainer.update import Learner
@@ -29,6 +29,10 @@ DR_GRPO = {"loss.name": "dr_grpo", "sampling.tasks_per_step": 2, "sampling.group
 CASES = {
     "grpo": ({}, {"loss_type": "dapo", "epsilon": 0.2}),
     "grpo with kl": ({"loss.kl_beta": 0.3}, {"loss_type": "dapo", "beta": 0.3}),
+    "grpo with kl and mismatch": (
+        {"loss.kl_beta": 0.3, "loss.mismatch_cap": 2},
+        {"loss_type": "dapo", "beta": 0.3},
+    ),
     "grpo with mismatch": ({"loss.mismatch_cap": 2}, {"loss_type": "dapo"}),
     "dapo": ({"loss.name": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
     "dr_grpo": (DR_GRPO, {"loss_type": "dr_grpo", "max_completion_length": 3 * 20}),
@@ -102,7 +106,6 @@ def theirs(folder, tokenizer, inputs, options, mismatch):
         bf16=False,
         gradient_checkpointing=False,
         report_to="none",
-        use_bias_correction_kl=False,
         vllm_importance_sampling_mode="token_truncate",
         vllm_importance_sampling_clip_max=2.0,
         **options,
@@ -132,6 +135,34 @@ def test_loss_and_gradient_equal_trls(case, tokenizer, tmp_path):
     assert loss == pytest.approx(expected, rel=1e-4)
     assert its_gradient.norm() > 0.01
     torch.testing.assert_close(gradient, its_gradient, atol=2e-5, rtol=1e-4)
+
+
+def kl_term(logprobs, old, reference):
+    nothing = torch.zeros_like(old)
+    return Loss(clipped, 0.2, 0.2, kl_beta=1)(Batch(logprobs, old, old, nothing, nothing.long(), reference))
+
+
+@pytest.mark.parametrize("old", [(0.9, 0.09, 0.01), (0.5, 0.2, 0.3)], ids=["on policy", "stale"])
+def test_the_kl_term_has_the_value_and_gradient_of_the_exact_kl(old):
+    policy, reference, old = map(torch.tensor, ((0.9, 0.09, 0.01), (0.2, 0.3, 0.5), old))
+    logits = policy.log().requires_grad_()
+    expectation = old @ kl_term(logits.log_softmax(0), old.log(), reference.log())
+    expectation.backward()
+    exact = policy @ (policy / reference).log()
+    torch.testing.assert_close(expectation, exact)
+    torch.testing.assert_close(logits.grad, policy * ((policy / reference).log() - exact))
+
+
+@pytest.mark.parametrize(
+    ("own", "old", "reference", "slope"),
+    [(-11, -11, -1, -10), (-90, -90, -1, -20), (-1, -1, -torch.inf, 20), (-1, -50, -3, 10 * 2)],
+)
+def test_a_token_far_from_the_reference_is_pulled_back_with_bounded_force(own, old, reference, slope):
+    own, old, reference = (torch.tensor([float(one)]) for one in (own, old, reference))
+    value = kl_term(own.requires_grad_(), old, reference)
+    value.backward()
+    assert 0 < value.item() < 150
+    assert own.grad.item() == pytest.approx(slope)
 
 
 def test_dr_grpo_weighs_a_group_the_same_whether_or_not_the_others_had_a_signal():
