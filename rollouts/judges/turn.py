@@ -1,11 +1,16 @@
+import json
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal
 
-from rollouts.episode import Episode, Task
+from rollouts.episode import Episode, Task, ToolCall, Turn
 from rollouts.judges import Case, Judge, Question
 from rollouts.judging.hearing import Hearing
 from rollouts.rewards import Grade
+
+_LOOKING = {"search", "find", "lookup", "retrieve", "query", "read", "get", "fetch", "list", "view", "open"}
+_ACTING = {"edit", "write", "replace", "patch", "insert", "create", "add", "update", "set", "delete", "send"}
 
 
 class TurnJudge(Judge):
@@ -34,20 +39,33 @@ class TurnJudge(Judge):
         calls = episode.turns[place].tool_calls
         if not self.pay_failures and calls and not any(call.succeeded for call in calls):
             return [Grade(0, "No call ran without an error, so the judge was not asked.")]
-        if not self.pay_repeats and _only_repeats(episode, place):
+        # Or a failed call beside a repeat would make it new.
+        counted = [call for call in calls if call.succeeded or self.pay_failures]
+        if not self.pay_repeats and _only_repeats(counted, episode.turns[:place]):
             return [Grade(0, "An earlier call had the same result, so the judge was not asked.")]
         return [hearing.yes_or_no(hearing.quote(task, episode, turns=place + 1), self.question)]
 
 
-def _only_repeats(episode: Episode, place: int) -> bool:
-    """A short result, such as `ok`, says too little to tell by itself; then the arguments count too."""
-    earlier = [call for turn in episode.turns[:place] for call in turn.tool_calls]
-    calls = episode.turns[place].tool_calls
-    return bool(calls) and all(
-        any(
-            (call.name, call.result) == (one.name, one.result)
-            and (len(call.result or "") > 20 or call.arguments.split() == one.arguments.split())
-            for one in earlier
-        )
-        for call in calls
-    )
+def _only_repeats(calls: Sequence[ToolCall], before: Sequence[Turn]) -> bool:
+    earlier = [call for turn in before for call in turn.tool_calls]
+    return bool(calls) and all(any(_repeats(call, one) for one in earlier) for call in calls)
+
+
+def _repeats(call: ToolCall, earlier: ToolCall) -> bool:
+    """Whether it is the same call, or a look-up in other words that brought the same text.
+
+    Two actions, such as edits, get the same receipt and are still two.
+    """
+    if (call.name, call.result) != (earlier.name, earlier.result):
+        return False
+    verbs = {word.lower() for word in re.findall("[A-Z]?[a-z]+", call.name)}
+    longest_receipt = 20 if verbs & _LOOKING else 200
+    informs = not verbs & _ACTING and len(call.result or "") > longest_receipt
+    return informs or _arguments(call) == _arguments(earlier)
+
+
+def _arguments(call: ToolCall) -> object:
+    try:
+        return json.loads(call.arguments)
+    except (ValueError, RecursionError):
+        return call.arguments.split()
