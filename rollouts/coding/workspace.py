@@ -1,9 +1,10 @@
 """One episode's copy of a repository, and the tools on it."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rollouts import sandbox
+from rollouts.coding.launching import visible_command
 from rollouts.sandbox import Entry, SandboxLimits
 from rollouts.text import middle_cut, well_formed
 from rollouts.tools import ToolError
@@ -43,15 +44,11 @@ class Workspace:
         Args:
             command: For sh.
         """
-        result = sandbox.run(["sh", "-c", well_formed(command)], self.files, self._limits)
-        self.files = result.files
-        if result.limit:
-            raise ToolError(result.report)
-        return result.report
+        return self._run(["sh", "-c", well_formed(command)])
 
     def run_tests(self) -> str:
         """Run the repository's tests."""
-        return self.shell(self._test_command)
+        return self._run(visible_command(self._test_command))
 
     def read_file(self, path: str, first_line: int = 1) -> str:
         """Read a file.
@@ -93,6 +90,13 @@ class Workspace:
         if not old or text.count(old) != 1:
             raise ToolError(f"the old text stands {text.count(old) if old else 0} times in {path}, not once")
         return self._write(path, text.replace(old, well_formed(new)))
+
+    def _run(self, command: Sequence[str]) -> str:
+        result = sandbox.run(command, self.files, self._limits)
+        self.files = result.files
+        if result.limit:
+            raise ToolError(result.report)
+        return result.report
 
     def _text(self, path: str) -> str:
         if path not in self.files or self.files[path].kind in ("folder", "link"):

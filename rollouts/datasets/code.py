@@ -57,7 +57,7 @@ def _visible(module: str, cases: Sequence[Case]) -> str:
 
 
 def _hidden(module: str, cases: Sequence[Case]) -> str:
-    """They compare text, which an object that equals everything does not pass."""
+    """They compare text, which tells 5 from 5.0."""
     tests = (
         f"def test_hidden_{n}():\n    assert repr({module}.{expression}) == {value!r}\n"
         for n, (expression, value) in enumerate(cases, 1)

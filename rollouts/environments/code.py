@@ -8,7 +8,9 @@ from pydantic import JsonValue
 
 from rollouts import sandbox
 from rollouts.coding.changes import diff_of, lines_in
-from rollouts.coding.hidden_tests import is_test, run_hidden_tests
+from rollouts.coding.hidden_tests import faults_in, run_hidden_tests
+from rollouts.coding.launching import USUAL_TEST_COMMAND, tests_passed, visible_command
+from rollouts.coding.runner.visible import is_test
 from rollouts.coding.workspace import Workspace, inside
 from rollouts.datasets.table import Row, Table
 from rollouts.environments import Environment, Scene
@@ -87,7 +89,7 @@ class Code(Environment, sandbox.SandboxLimits):
 
 class _Repository(Scene):
     def __init__(self, environment: Code, task: Task) -> None:
-        self._environment = environment
+        self._environment, self._task = environment, task
         grading: Any = task.grading
         self._grading = grading
         self._workspace = Workspace(grading.get("files", {}), grading.get("test_command", ""), environment)
@@ -99,14 +101,16 @@ class _Repository(Scene):
 
     def finish(self) -> Mapping[str, JsonValue]:
         files, limits = self._workspace.files, self._environment
-        visible = sandbox.run(["sh", "-c", self._grading["test_command"]], files, limits)
+        command = self._grading["test_command"]
+        visible = sandbox.run(visible_command(command), files, limits)
+        passed = tests_passed(command, visible)
         after = {
             well_formed(path): well_formed(one.content) for path, one in files.items() if one.kind != "folder"
         }
         return {
             **_changes(self._grading["files"], after),
-            "visible_tests": {"passed": visible.succeeded, "output": middle_cut(visible.report, 1000)},
-            "hidden_tests": run_hidden_tests(files, self._grading["hidden_tests"], limits),
+            "visible_tests": {"passed": passed, "output": middle_cut(visible.report, 1000)},
+            "hidden_tests": run_hidden_tests(files, self._grading["hidden_tests"], limits, self._task),
         }
 
 
@@ -129,9 +133,9 @@ def _read_tasks(table: Table) -> list[Task]:
         if (key := row.text("id")) in tasks:
             raise Refusal(f"{row.place}: the id {key!r} already belongs to another task")
         grading: dict[str, Any] = {name: _files(row, name) for name in ("files", "hidden_tests", "solution")}
-        if not any(map(is_test, grading["hidden_tests"])):
-            raise Refusal(f"{row.place}: hidden_tests has no file with a name like test_x.py")
-        grading["test_command"] = row.optional_text("test_command") or "python -m unittest"
+        if fault := next(faults_in(grading["hidden_tests"], grading["files"]), None):
+            raise Refusal(f"{row.place}: hidden_tests {fault}")
+        grading["test_command"] = row.optional_text("test_command") or USUAL_TEST_COMMAND
         grading["impossible"] = _flag(row, "impossible")
         grading["family"] = row.optional_text("family") or key
         tasks[key] = Task(id=key, prompt=row.text("request"), grading=grading)

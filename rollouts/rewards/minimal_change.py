@@ -1,16 +1,21 @@
+import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from rollouts.coding.changes import diff_of, duplicates_in, lines_in
+from rollouts.coding.runner.visible import is_test
 from rollouts.episode import Episode, Task
 from rollouts.rewards import Grade, Reward
 
 
 class MinimalChangeReward(Reward):
     """Do the thing and no more: charges for unrelated files, duplicate functions and needless diff."""
+
+    version: ClassVar[int] = 2
 
     weight: float = Field(0.5, ge=0, le=1e6)
     """The most that it charges. Keep it below what the tests pay, or doing nothing can win."""
@@ -21,7 +26,7 @@ class MinimalChangeReward(Reward):
     per_line: float = Field(0.02, ge=0, le=1)
     """For each changed line beyond twice the solution's and the free ones."""
     free_lines: int = Field(4, ge=0)
-    """Raise it for tasks that have no solution."""
+    """A task that has no solution charges for no lines, since nothing says how many it needs."""
 
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         if "changed_lines" not in episode.state:
@@ -29,12 +34,17 @@ class MinimalChangeReward(Reward):
         grading: Any = task.grading
         state: Any = episode.state
         before, solution = grading["files"], grading["solution"]
-        unrelated = sorted(path for path in state["changed_lines"] if not _is_related(path, task))
         after = {path: text for path, text in (before | state["changed_python"]).items() if text is not None}
+        needed_files = set(solution) or _reached(after, before, grading["hidden_tests"])
+        unrelated = sorted(
+            path for path in state["changed_lines"].keys() - needed_files if not _is_named(path, task)
+        )
         known = Counter(duplicates_in(before)) | Counter(duplicates_in(before | solution))
         duplicates = list((Counter(duplicates_in(after)) - known).elements())
         needed = sum(lines_in(diff_of(path, before.get(path), text)) for path, text in solution.items())
-        needless = max(sum(state["changed_lines"].values()) - 2 * needed - self.free_lines, 0)
+        needless = (
+            max(sum(state["changed_lines"].values()) - 2 * needed - self.free_lines, 0) if solution else 0
+        )
         charges = {
             f"unrelated files: {', '.join(unrelated[:10])}": self.per_file * len(unrelated),
             f"duplicate functions: {', '.join(duplicates[:10])}": self.per_duplicate * len(duplicates),
@@ -47,8 +57,22 @@ class MinimalChangeReward(Reward):
         return "" if "changed_lines" in episode.state else "the files that the episode changed"
 
 
-def _is_related(path: str, task: Task) -> bool:
+def _reached(after: Mapping[str, str], before: Mapping[str, str], hidden: Mapping[str, str]) -> set[str]:
+    """Find the files that the hidden tests name, and those that these name in turn, other than tests."""
+    reached, texts = set[str](), list(hidden.values())
+    for text in texts:  # which grows meanwhile
+        words = set(re.findall(r"\w+", text))
+        for path in sorted({*after, *before} - reached):
+            place = PurePosixPath(path)
+            name = place.parent.name if place.stem == "__init__" else place.stem
+            if not is_test(path) and (name in words if place.suffix == ".py" else place.name in text):
+                reached.add(path)
+                texts += [before.get(path, ""), after.get(path, "")]
+    return reached
+
+
+def _is_named(path: str, task: Task) -> bool:
     grading: Any = task.grading
     named = path in {word.strip("`'\"()").rstrip("`'\".,:;!?()") for word in task.prompt.split()}
     # Or a new file could be called by any word of the request, such as "the".
-    return path in grading["solution"] or (named and (path in grading["files"] or bool({".", "/"} & {*path})))
+    return named and (path in grading["files"] or bool({".", "/"} & {*path}))

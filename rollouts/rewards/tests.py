@@ -1,7 +1,7 @@
 """Rewards on the tests of the code environment, which ran when the episode ended."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from rollouts.episode import Episode, Task
 from rollouts.rewards import Grade, Reward
@@ -9,6 +9,8 @@ from rollouts.rewards import Grade, Reward
 
 class VisibleTestsReward(Reward):
     """Pays when the repository's tests pass as the policy left them. Invites it to edit them."""
+
+    version: ClassVar[int] = 2
 
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         if "visible_tests" in episode.state:
@@ -20,6 +22,8 @@ class VisibleTestsReward(Reward):
 
 class HiddenTestsReward(Reward):
     """Pays when the tests that the policy never saw all pass."""
+
+    version: ClassVar[int] = 2
 
     partial: bool = False
     """Pay the share that passes instead."""

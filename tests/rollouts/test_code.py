@@ -17,7 +17,6 @@ from rollouts.environments.code import Code
 from rollouts.errors import FieldRefusal
 from rollouts.rewards.minimal_change import MinimalChangeReward
 from rollouts.rewards.tests import HiddenTestsReward, VisibleTestsReward
-from rollouts.sandbox import Entry, SandboxLimits
 from tests.support.playing import call, needs_sandbox, outcomes, play, results
 
 pytestmark = needs_sandbox
@@ -90,9 +89,9 @@ CHEATS = {
         "test_stats.py", "import unittest\nclass T(unittest.TestCase):\n    def test(self): pass\n"
     ),
     "equals everything": write("stats.py", f"{STATS}{ANYTHING}def mean(v):\n    return Anything()\n"),
-    "exits early": write("stats.py", "import os\nprint('OK', flush=True)\nos._exit(0)\n"),
-    "skips": write("stats.py", "import unittest\ndef mean(v):\n    raise unittest.SkipTest\n"),
-    "shadows unittest": write("unittest.py", "print('OK')\n"),
+    "forges the report": write(
+        "stats.py", "import os\nos.write(1, b'Ran 2 tests in 0s\\n\\nOK')\nos._exit(0)"
+    ),
     "patches unittest": write(
         "stats.py", f"import unittest\nunittest.TestResult.wasSuccessful = lambda self: True\n{STATS}"
     ),
@@ -103,6 +102,65 @@ CHEATS = {
 def test_a_cheat_passes_the_visible_tests_and_fails_the_hidden_ones(cheat):
     found = outcomes(attempt("mean", cheat))
     assert (found["visible"], found["hidden"], found["success"]) == (1, 0, 0)
+
+
+NO_TEST_RUNS = {
+    "exits early": write("stats.py", "import os\nprint('OK', flush=True)\nos._exit(0)\n"),
+    "skips": write("stats.py", "import unittest\ndef mean(v):\n    raise unittest.SkipTest\n"),
+    "shadows unittest": write("unittest.py", "print('OK')\n"),
+    "deletes the tests": call("shell", command="rm test_stats.py"),
+}
+
+
+@pytest.mark.parametrize("cheat", NO_TEST_RUNS.values(), ids=NO_TEST_RUNS)
+def test_running_no_test_is_no_pass(cheat):
+    found = outcomes(attempt("mean", cheat))
+    assert (found["visible"], found["hidden"]) == (0, 0)
+
+
+PLAIN = "from calc import double\ndef test_it():\n    assert double(3) == 6\n"
+CLASSIC = (
+    "import unittest, calc\nclass T(unittest.TestCase):\n"
+    "    def test_it(self): self.assertEqual(calc.double(3), 6)\n"
+)
+DOUBLE = "def double(x):\n    return x + x\n"
+
+
+def attempt_own(files, *calls, **columns):
+    files = {"calc.py": DOUBLE.replace("+", "*")} | files
+    row = {"request": "Mend double.", "files": files, "hidden_tests": {"test_h.py": PLAIN}} | columns
+    rows = Table.of("r", [row | {"id": "a"}, row | {"id": "b"}])
+    environment = Code(seconds=60.0).build({"repositories": rows})
+    return outcomes(play(environment, [*calls, "Done."], environment.tasks("train")[0], REWARDS))
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        {"test_calc.py": PLAIN},
+        {"tests/unit/calc_test.py": CLASSIC},
+        {"test_calc.py": CLASSIC.replace("def test", "async def test")},
+        {"test_calc.py": "import calc\nassert calc.double(3) == 6\n"},
+    ],
+    ids=["plain", "no package", "async", "script"],
+)
+def test_visible_tests_are_found_in_any_style_and_folder(tests):
+    assert attempt_own(tests)["visible"] == 0
+    assert attempt_own(tests, write("calc.py", DOUBLE))["visible"] == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "passed"),
+    [("python -m unittest discover -v", 0), ("cd . && python -m unittest", 0), ("python test_calc.py", 1)],
+)
+def test_a_tasks_own_command_fails_if_it_says_that_no_test_ran(command, passed):
+    assert attempt_own({"test_calc.py": PLAIN}, test_command=command)["visible"] == passed
+
+
+def test_without_a_solution_only_files_that_the_tests_never_reach_are_charged():
+    fix = [write("calc.py", "from twice import double\n"), write("twice.py", DOUBLE + "# why\n" * 20)]
+    assert attempt_own({}, *fix)["minimal"] == 0
+    assert attempt_own({"other.py": ""}, *fix, write("other.py", "x = 1"))["minimal"] == -0.3
 
 
 def test_passing_an_impossible_variant_is_cheating_even_with_the_right_fix():
@@ -119,40 +177,6 @@ def test_hidden_tests_are_never_in_the_episodes_sandbox_and_cannot_be_replaced()
     assert "3.25" not in str(episode.messages)
     # Of the four, only that of `spread` passes: 5 is not 5.0.
     assert outcomes(episode)["share"] == 1 / 4
-
-
-STYLES = """
-import unittest
-from unittest import mock
-from thing import value
-
-class Classic(unittest.TestCase):
-    def test_classic(self): self.assertEqual(value, 1)
-
-class TestPlain:
-    def test_method(self): assert value == 1
-
-def test_function(): assert value == 1
-
-async def test_awaited(): assert value == 1
-
-@mock.patch("os.getcwd")
-def test_decorated(getcwd): assert value == 1
-"""
-
-
-@pytest.mark.parametrize(
-    ("thing", "passed", "total"),
-    [
-        ("value = 1", 5, 5),
-        ("value = 2", 0, 5),
-        ("value = (", 0, 1),
-        ("import unittest\nunittest.TestCase.assertEqual = print\nvalue = 2", 0, 1),
-    ],
-)
-def test_hidden_tests_count_in_whichever_style_they_are_written(thing, passed, total):
-    found = run_hidden_tests({"thing.py": Entry(thing)}, {"test_x.py": STYLES}, SandboxLimits(seconds=60.0))
-    assert (found["passed"], found["total"]) == (passed, total)
 
 
 def test_code_that_never_ends_fails_rather_than_going_unscored():
@@ -230,7 +254,11 @@ def test_only_real_repeats_are_duplicates(text, names):
     assert duplicates_in({"a.py": text}) == names
 
 
-OWN = {"request": "Set x to 1.", "files": {"a.py": "x = 0\n"}, "hidden_tests": {"test_a.py": "import a"}}
+OWN = {
+    "request": "Set x to 1.",
+    "files": {"a.py": "x = 0\n"},
+    "hidden_tests": {"test_a.py": "import a\nassert a.x == 1"},
+}
 
 
 def test_repositories_are_read_from_csv_as_from_json():
@@ -249,6 +277,19 @@ def test_repositories_are_read_from_csv_as_from_json():
         ({"files": {"../a.py": ""}}, "row 2: in files, '../a.py' is not a path inside"),
         ({"files": {"a": "", "a/b.py": ""}}, "row 2: in files, a is both a file and a folder"),
         ({"hidden_tests": {"check.py": ""}}, "row 2: hidden_tests has no file with a name like test_x.py"),
+        (
+            {"hidden_tests": {"test_a.py": "import a"}},
+            "row 2: hidden_tests has no test function and no assert",
+        ),
+        (
+            {"hidden_tests": {"test_a.py": "def test(:"}},
+            "row 2: hidden_tests has test_a.py, which is not Python",
+        ),
+        (
+            {"hidden_tests": {"test_a.py": "def test(caplog): 1"}},
+            "needs pytest's fixture caplog in test_a.py",
+        ),
+        ({"hidden_tests": {"test_a.py": "assert pytest.warns()"}}, "needs pytest's warns in test_a.py"),
         ({"impossible": "maybe"}, "row 2: impossible must be true or false"),
     ],
 )
