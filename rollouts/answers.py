@@ -1,16 +1,15 @@
 """Finding an episode's final answer, and comparing text with the right answers."""
 
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rollouts.episode import Episode, Task
-from rollouts.text import UNSPACED, through_last
+from rollouts.text import through_last
+from rollouts.words import Reading, Word, readings
 
 ANSWER_TAG = "answer"
 _ANSWER = re.compile(rf"<{ANSWER_TAG}>(.*?)</{ANSWER_TAG}>", re.DOTALL)
-_ARTICLES = frozenset({"a", "an", "the"})
-_MEANINGFUL = re.compile(r"(?<=\d)\.(?=\d)|(?<!\S)-(?=\d)|(?<=\b[a-z])(\+\+|#)")
+_DENIALS = frozenset({"not", "<", ">", "≤", "≥", "≠", "±", "^", "√"})
 _POSSESSIVE = re.compile(r"['’]s\b", re.IGNORECASE)
 
 
@@ -29,30 +28,33 @@ def right_answers(task: Task) -> list[str]:
     return [str(answer) for answer in answers] if isinstance(answers, list) else [str(answers)]
 
 
-def words(text: str) -> list[str]:
-    """The usual question-answering normalisation: no case, punctuation or articles.
-
-    Unlike the usual one it tells 3.5 from 35, -5 from 5, and C++ from C.
-    """
-    folded = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
-    kept = {index for found in _MEANINGFUL.finditer(folded) for index in range(*found.span())}
-    plain = "".join(char if index in kept else _plain(char) for index, char in enumerate(folded))
-    found = re.sub(f"[{UNSPACED}]", r" \g<0> ", plain).split()
-    return [word for word in found if word not in _ARTICLES] or found or folded.split()
-
-
-def _plain(char: str) -> str:
-    category = unicodedata.category(char)
-    # A typeset dash and a typed hyphen are the same answer, so both become a space.
-    return " " if category == "Pd" else "" if category[0] in "PS" else char
-
-
 def matches(text: str, answers: Iterable[str]) -> bool:
-    return words(text) in map(words, answers)
+    """Whether the text says the same as one of the answers, and no more."""
+    rights = (right for answer in answers for right in readings(answer))
+    return any(len(one) == len(right) and _fits(one, right) for right in rights for one in readings(text))
 
 
 def contained_answer(text: str, answers: Iterable[str]) -> str | None:
     """The longest of the answers that stands in the text as whole words."""
-    readings = [f" {' '.join(words(one))} " for one in {text, _POSSESSIVE.sub("", text)}]
-    found = (one for one in answers if any(f" {' '.join(words(one))} " in reading for reading in readings))
-    return max(found, key=len, default=None)
+    return max((one for one in answers if any(mentions(text, one))), key=len, default=None)
+
+
+def mentions(text: str, answer: str) -> Iterator[tuple[Reading, Reading]]:
+    """Find the answer in the text, other than denied or as a bound. Gives its words, and the text's others."""
+    if answer.strip(" ().") == "A":
+        text = re.sub(r"(?<=\w )a(?= \w)", "", text)  # the article
+    for reading in {*readings(text), *readings(_POSSESSIVE.sub("", text))}:
+        for right in filter(None, readings(answer)):
+            for start in range(len(reading) - len(right) + 1):
+                before, end = reading[start - 1].text if start else "", start + len(right)
+                if (
+                    right[0].fits(reading[start])
+                    and before not in _DENIALS
+                    and _fits(reading[start:end], right)
+                ):
+                    yield right, reading[:start] + reading[end:]
+                    break
+
+
+def _fits(first: Reading, second: Reading) -> bool:
+    return all(map(Word.fits, first, second))

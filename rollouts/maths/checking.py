@@ -1,19 +1,31 @@
 """Whether an episode's answer is right, wrong, or beyond the parser."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
 
-from rollouts.answers import right_answers, words
+from rollouts.answers import matches, right_answers
 from rollouts.episode import Episode, Task
 from rollouts.maths.answers import stated_answers
 from rollouts.maths.choices import LETTERS, letter_in
-from rollouts.maths.numerals import far_apart, left_unworked, tidied
+from rollouts.maths.numerals import (
+    LONGEST,
+    bases_in,
+    left_unworked,
+    number_in,
+    tidied,
+    time_in,
+    without_bases,
+)
+from rollouts.maths.units import MEASURES, PERCENT, Quantity, as_text, has_words, quantity_in
 from rollouts.maths.verifier import SECONDS, compare
 
-_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+")
-_WORD = re.compile(r"[^\W\d_]{3}")
-_ONLY_WORDS = re.compile(r"(?:[^\W\d_]|[\s{}.])*")
+_MOST_RESTATED = 4
+_FLOAT = re.compile(r"-?\d*\.\d{12,}")
+"""What a program made of a fraction, so its last digits are no part of the answer."""
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,29 @@ class Check:
 def check_answer(task: Task, episode: Episode) -> Check:
     last = episode.turns[-1] if episode.turns else None
     stated = stated_answers(last.text) if last and not last.tool_calls else set()
-    if len(stated) != 1:
-        return Check(False, "several different answers" if stated else "no boxed answer")
-    given, right, choices = stated.pop(), right_answers(task), task.grading.get("choices")
+    if len(stated) == 1:
+        return _check_stated(task, stated.pop())
+    # One answer may be boxed again in another form.
+    if 1 < len(stated) <= _MOST_RESTATED:
+        for right in right_answers(task):
+            if all(_check_stated(task, one, [right]).right for one in sorted(stated)):
+                return Check(True, "the right answer")
+    return Check(False, "several different answers" if stated else "no boxed answer")
+
+
+def _check_stated(task: Task, given: str, answers: Sequence[str] = ()) -> Check:
+    right, choices = answers or right_answers(task), task.grading.get("choices")
     if isinstance(choices, list):
         texts = list(map(str, choices))
         letter = letter_in(given, texts)
         checks = [
-            Check(letter == one, "") if letter else _check_value(given, texts[LETTERS.index(one)])
+            Check(letter == one, "")
+            if letter
+            else _check_value(given, texts[LETTERS.index(one)], task.prompt)
             for one in right
         ]
     else:
-        checks = [_check_value(given, one) for one in right]
+        checks = [_check_value(given, one, task.prompt) for one in right]
     return _best(checks, right[0])
 
 
@@ -50,21 +73,95 @@ def _best(checks: Sequence[Check], expected: str) -> Check:
     return Check(False, "; ".join(filter(None, [f"expected {expected}", checks[0].reason])))
 
 
-def _check_value(given: str, right: str) -> Check:
+def _check_value(given: str, right: str, question: str) -> Check:
+    if max(len(given), len(right)) > LONGEST:
+        return Check(given == right or None, "an answer is too long to read")
     given, right = tidied(given), tidied(right)
+    if given == right:
+        return Check(True, "")
+    if times := _check_times(as_text(given), as_text(right)):
+        return times
+    expected = quantity_in(right, letters=False)
+    stated = quantity_in(given, letters=not re.search(r"(?<![\\a-z])[a-z]", expected.value))
+    if not (stated.unit and expected.unit):
+        stated, expected = (one._replace(size=Fraction(1)) for one in (stated, expected))
+    elif not _same_unit(stated, expected):
+        return Check(None, "the units differ")
+    check = _check_expression(
+        stated.value, expected.value, stated.scale * stated.size / expected.scale / expected.size
+    )
+    # Asked how many millions, or what percentage, 5 million and 5% are 5.
+    scales = {*stated.scales, *expected.scales}
+    if (
+        not check.right
+        and scales
+        and not (stated.scales and expected.scales)
+        and all(_asks_for(one, question) for one in scales)
+    ):
+        return _check_expression(stated.value, expected.value, stated.size / expected.size)
+    return check
+
+
+def _same_unit(first: Quantity, second: Quantity) -> bool:
+    """One may say more, as in apples and red apples, but not more of what is measured: metres per second."""
+    return all(power == 1 and name not in MEASURES for name, power in {*first.unit} ^ {*second.unit}) and (
+        {*first.unit} <= {*second.unit} or {*second.unit} <= {*first.unit}
+    )
+
+
+def _asks_for(scale: str, question: str) -> bool:
+    asking = r"%|per ?cent" if scale == PERCENT else rf"\b(?:in|many|of) {scale}"
+    return bool(re.search(asking, question, re.IGNORECASE))
+
+
+def _check_times(given: str, right: str) -> Check | None:
+    stated, expected = time_in(given), time_in(right)
+    if stated and expected:
+        return Check(stated == expected, "")
+    if not (clock := stated or expected):
+        return None
+    # 5:12 may be a ratio, but 12:30 would be written as 2:5.
+    is_ratio = math.gcd(*clock) == 1 and not re.search("[mM]|:0", given + right)
+    return None if is_ratio else Check(None, "only one answer is a time")
+
+
+def _check_expression(given: str, right: str, factor: Fraction) -> Check:
+    """Whether the given one, times the factor, is the right one."""
+    if (bases := bases_in(given)) and bases != bases_in(right):
+        return Check(False if bases_in(right) else None, "the bases differ")
+    if not bases and bases_in(right) and without_bases(right) != given:
+        return Check(False, "")
+    given, right = without_bases(given), without_bases(right)
+    stated, expected = number_in(given), number_in(right)
+    if stated is not None and expected is not None and not _FLOAT.fullmatch(right):
+        return Check(stated * factor == expected, "")
     if left_unworked(given, right):
         return Check(False, "the answer is not worked out")
-    plain = [_COMMAND.sub(" ", text) for text in (given, right)]
-    has_words = any(_WORD.search(text) for text in plain)
-    # To the parser a word is a product of letters, and so equal to any of its anagrams.
-    if has_words and all(_ONLY_WORDS.fullmatch(text) for text in plain):
-        return Check(words(plain[0]) == words(plain[1]) or None, "the answers are words")
+    texts = as_text(given), as_text(right)
+    if has_words(given) or has_words(right) or all(re.fullmatch(r"\(?[A-Ea-e]\)?", one) for one in texts):
+        return Check((factor == 1 and matches(texts[0], texts[1:])) or None, "an answer has words in it")
+    if _marks_in(given) != _marks_in(right):
+        return Check(None, "an answer has marks that the parser would drop")
+    given, right = (_for_parser(*pair) for pair in ((given, stated), (right, expected)))
+    if factor != 1:
+        given = rf"\frac{{{factor.numerator}}}{{{factor.denominator}}} \cdot ({given.rpartition('=')[2]})"
     match compare(given, right):
-        case "equal":
-            return Check(not far_apart(given, right), "")
         case "too slow":
             return Check(None, f"comparing took more than {SECONDS} s")
         case "unreadable":
             return Check(None, "an answer cannot be read as mathematics")
-        case _:
-            return Check(None, "an answer has words in it") if has_words else Check(False, "")
+        case verdict:
+            return Check(verdict == "equal", "")
+
+
+def _marks_in(text: str) -> list[str]:
+    """Primes, dots that go on, and degrees inside a function."""
+    degrees = ["°"] if re.search(r"(?:sin|cos|tan|cot|sec|csc).*(?:circ|°)", text) else []
+    return re.findall(r"\w['\"]+|ldots", text) + degrees
+
+
+def _for_parser(text: str, number: Fraction | None) -> str:
+    if number is None:
+        return text
+    # It rounds only for an answer that has a decimal point.
+    return str(number) if number.denominator == 1 else f"{Decimal(number.numerator) / number.denominator:f}"

@@ -61,7 +61,7 @@ def _answer_and_choices(row: Row) -> tuple[str, list[str]]:
 
 def letter_in(answer: str, choices: Sequence[str]) -> str | None:
     """Of `B`, `(B)` or `B. its own text`. Any other text after it could be a second guess."""
-    found = _LETTER.fullmatch(_WRAPPER.sub(r"\1", answer).replace("\\ ", " ").strip())
+    found = _LETTER.fullmatch(_WRAPPER.sub(r"\1", answer).replace("\\ ", " ").strip().strip("*"))
     if not found or (place := LETTERS.index(found[1].upper())) >= len(choices):
         return None
     return LETTERS[place] if (found[2] or "").strip(" $") in ("", choices[place].strip("$")) else None

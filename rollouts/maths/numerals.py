@@ -1,36 +1,75 @@
 """Plain numbers, where math-verify would misread one or be too generous."""
 
-import math
 import re
+from fractions import Fraction
 
-_SPACE = re.compile(r"\s|\\[,;: ]|~")
-_SPACED_THOUSANDS = re.compile(rf"-?\d{{1,3}}((?:{_SPACE.pattern})\d{{3}})+(\.\d+)?")
-_NUMBER = re.compile(r"-?(\d{1,3}(,\d{3})+|\d*)(\.\d+)?(?<=\d)(E[-+]?\d+)?", re.IGNORECASE)
-_POWER_OF_TEN = re.compile(r"(\\times|\\cdot|[×*])\s*10\s*\^\s*\{?-?\d+|(?<=\d)E[-+]?\d+")
+from rollouts.number_words import with_plain_digits
+
+_SPACE = re.compile(r"\s|\\[,;: ]|~|\\q?quad")
+_SPACED_THOUSANDS = re.compile(r"-?\d{1,3}( \d{3})+(\.\d+)?")
+_NUMBER = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d+)?(?<=\d)(E[-+]?\d{1,3})?", re.IGNORECASE)
+_POWER_OF_TEN = re.compile(
+    r"(?:\\times|\\cdot|[×*x]) ?10 ?\^ ?(?:\{([-+]?\d+)\}|(-?\d+))|(?<=\d)[Ee]([-+]?\d+)"
+)
 # To the parser, numbers side by side are a sum too.
-_ARITHMETIC = re.compile(r"\d\D*([-+*×·÷]|\\times|\\cdot|\\div)\D*\d|\d\s+\d")
-_MIXED = re.compile(r"(-?\d+) (\d+)/(\d+)")
-_LONGEST = 2000
+_ARITHMETIC = re.compile(r"\d\D*([-+*×·÷]|\\times|\\cdot|\\div)\D*\d|\d\s+\d|\d\)? ?\(\d")
+_MIXED = re.compile(r"(?<![\d.])(\d+) (\d+)/(\d+)")
+_RECURRING = re.compile(
+    r"(?<![\d.])(\d{0,30})\.(\d{0,30}) ?\\(?:overline|bar|dot) ?(?:\{(\d{1,60})\}|(\d))(?! ?\\dot)"
+)
+_WRAPPED = re.compile(
+    r"(\*\*|\$+|`)(.+)\1|\\\((.+)\\\)|\\(?:mathbf|boldsymbol|textbf|text|mathrm) ?\{([^{}]*\d[^{}]*)\}"
+)
+_CLOCK = re.compile(r"([01]?\d|2[0-4])(?: ?: ?([0-5]\d))?(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
+_BASE = re.compile(r"(?<![\w\\^])(\d[\dA-F.]*)_ ?(?:\{ ?(\d+) ?\}|(\d+))")
+LONGEST = 2000
 
 
 def tidied(answer: str) -> str:
     """Left as they are, 1 200 would be read as 1 + 200, and the e of 1.2e3 as Euler's number."""
-    answer = re.sub(r"\d", lambda digit: str(int(digit[0])), answer)  # of any script
-    answer = answer.replace("−", "-")
-    bare = answer.removesuffix(".")
-    if _SPACED_THOUSANDS.fullmatch(bare) or _NUMBER.fullmatch(bare):
-        return _SPACE.sub("", bare).upper()
-    return _MIXED.sub(r"\1\\frac{\2}{\3}", bare) if _MIXED.fullmatch(bare) else answer
+    answer = with_plain_digits(answer[:LONGEST], power="^{{{}}}").replace("–", "-").replace("{,}", ",")
+    answer = r"\\".join(_SPACE.sub(" ", row).replace(r"\!", "") for row in answer.split(r"\\"))
+    answer = " ".join(answer.replace("{:}", ":").split())
+    while wrapped := _WRAPPED.fullmatch(answer := re.sub(r"(?<!\.)\.$", "", answer)):
+        answer = (wrapped[2] or wrapped[3] or wrapped[4]).strip()
+    answer = re.sub(r"(?:\\?sqrt|√) ?(?:\(([^()]*)\)|(?<=√)([\d.]+|\w))", r"\\sqrt{\1\2}", answer)
+    answer = _RECURRING.sub(_as_fraction, answer.replace("π", r"\pi ").strip())
+    return _MIXED.sub(r"\1\\frac{\2}{\3}", answer)
 
 
-def far_apart(given: str, right: str) -> bool:
-    """math-verify rounds to six decimal places, which makes all small numbers equal."""
-    if not (_NUMBER.fullmatch(given) and _NUMBER.fullmatch(right)):
-        return False
-    return not math.isclose(*(float(text.replace(",", "")) for text in (given, right)), rel_tol=1e-3)
+def _as_fraction(found: re.Match[str]) -> str:
+    fixed, period = found[2], found[3] or found[4]
+    value = (int(f"0{found[1]}{fixed}") + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def number_in(text: str) -> Fraction | None:
+    """The exact value of a decimal number, which may have separators and a power of ten."""
+    text = _POWER_OF_TEN.sub(lambda power: f"E{power[1] or power[2] or power[3]}", text)
+    text = text.replace(" ", "") if _SPACED_THOUSANDS.fullmatch(text) else text.replace(" E", "E")
+    return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
 
 
 def left_unworked(given: str, right: str) -> bool:
     """Whether arithmetic stands in place of a number. Copying the question into the box must not pay."""
-    result = _POWER_OF_TEN.sub("", tidied(given.rpartition("=")[2].strip())[:_LONGEST])
-    return bool(_NUMBER.fullmatch(right) and _ARITHMETIC.search(result))
+    result = given.rpartition("=")[2].strip()
+    is_sum = number_in(result) is None and _ARITHMETIC.search(_POWER_OF_TEN.sub("", result))
+    return bool(is_sum) and number_in(right) is not None
+
+
+def time_in(text: str) -> tuple[int, int] | None:
+    """The hour of the day and the minute. To the parser 12:30 is a division."""
+    found = _CLOCK.fullmatch(text)
+    if not found or not (found[2] or found[3]):
+        return None
+    hour = int(found[1]) % 12 + 12 * (found[3] in "pP") if found[3] else int(found[1])
+    return hour, int(found[2] or 0)
+
+
+def bases_in(text: str) -> list[tuple[str, str]]:
+    """The numerals that are written in another base than ten, with their bases. The parser ignores those."""
+    return [(digits, long or short) for digits, long, short in _BASE.findall(text) if (long or short) != "10"]
+
+
+def without_bases(text: str) -> str:
+    return _BASE.sub(r"\1", text)

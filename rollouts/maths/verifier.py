@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from functools import lru_cache
+from typing import Any
 
 SECONDS = 5
 _MEMORY = 2 * 2**30
@@ -65,14 +66,62 @@ def _serve() -> None:
 
 
 def _verdict(given: str, right: str) -> str:
-    from math_verify import parse, verify
+    from math_verify import verify
 
-    parsed = [parse(rf"\boxed{{{text}}}", parsing_timeout=None) for text in (right, given)]
-    if verify(parsed[0], parsed[1], timeout_seconds=None):
-        return "equal"
-    # What it could not parse, it gives back as text alone.
-    readable = all(any(not isinstance(form, str) for form in forms) for forms in parsed)
-    return "different" if readable else "unreadable"
+    try:
+        expected, stated = _parsed(right), _parsed(given)
+    except Exception:  # the parser raises no class of its own
+        return "unreadable"
+    return (
+        "equal"
+        if verify(expected, stated, timeout_seconds=None) and _close(expected, stated)
+        else "different"
+    )
+
+
+def _parsed(text: str) -> Any:
+    """As math-verify's `parse`, which takes the h of 2h for a unit, R for r, and any number in what it cannot read."""
+    from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+    from latex2sympy2_extended.math_normalization import NormalizationConfig
+    from math_verify.grader import should_treat_as_complex
+
+    return latex2sympy(
+        text,
+        is_real=not should_treat_as_complex(text),
+        normalization_config=NormalizationConfig(malformed_operators=True, nits=True),
+        conversion_config=ConversionConfig(lowercase_symbols=False),
+    )
+
+
+def _close(first: Any, second: Any) -> bool:
+    """Whether the numbers in two answers agree relatively. math-verify's rounding makes all small ones equal."""
+    from sympy import Float
+
+    tolerance = 1e-5 if first.has(Float) or second.has(Float) else 1e-25
+    ours, theirs = _numbers_in(first), _numbers_in(second)
+    return len(ours) != len(theirs) or all(
+        any(abs(one - other) <= tolerance * abs(one) for other in theirs) for one in ours
+    )
+
+
+def _numbers_in(answer: Any) -> list[Any]:
+    """The values of an answer's parts, with a number put in for each variable."""
+    from sympy import Eq, Expr, Float, MatrixBase, Rational, Symbol
+
+    if isinstance(answer, Eq) and isinstance(answer.lhs, Symbol):
+        return _numbers_in(answer.rhs)
+    if isinstance(answer, MatrixBase) or not isinstance(answer, Expr):
+        parts = (
+            answer.flat() if isinstance(answer, MatrixBase) else () if answer.is_Relational else answer.args
+        )
+        return [number for part in parts for number in _numbers_in(part)]
+    with contextlib.suppress(Exception):
+        point = {one: Rational(sum(map(ord, one.name)), 97) for one in answer.free_symbols}
+        value = answer.doit().subs(point).doit().evalf(40, maxn=400)
+        # What is left of a sum that cancels has no precision.
+        if value.is_number and value.is_finite and all(part._prec > 1 for part in value.atoms(Float)):
+            return [value]
+    return []
 
 
 if __name__ == "__main__":

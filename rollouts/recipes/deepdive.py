@@ -223,6 +223,8 @@ class DeepDive(Environment):
 class StrictReward(Reward):
     """Pays only if every call was well formed and within the limit, and the final answer is right."""
 
+    version: ClassVar[int] = 2
+
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         failed = [turn.index for turn in episode.turns if any(call.error for call in turn.tool_calls)]
         yield Grade(0, f"a call failed in turn {failed[0] + 1}") if failed else exact_match(task, episode)

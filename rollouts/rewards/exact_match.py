@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import ClassVar
 
 from rollouts.answers import final_answer, matches, right_answers
 from rollouts.episode import Episode, Task
@@ -6,7 +7,9 @@ from rollouts.rewards import Grade, Reward
 
 
 class ExactMatchReward(Reward):
-    """Pays when the final answer is a right one, ignoring case, punctuation and articles."""
+    """Pays when the final answer is a right one, whatever its case, articles or way of writing a number."""
+
+    version: ClassVar[int] = 2
 
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         yield exact_match(task, episode)

@@ -9,7 +9,7 @@ from rollouts.rewards import Grade, Reward
 class MathAnswerReward(Reward):
     """Pays when the boxed answer equals the right one in value: 0.5 for 1/2, or the right choice's letter."""
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
 
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         yield math_answer(task, episode)

@@ -1,16 +1,19 @@
 import json
 from collections.abc import Iterator
+from typing import ClassVar
 from contextlib import suppress
 
 from pydantic import Field
 
-from rollouts.answers import words
 from rollouts.episode import Episode, Task, ToolCall
 from rollouts.rewards import Grade, Reward
+from rollouts.words import words
 
 
 class RepeatedQueryReward(Reward):
     """Charges for each call whose words are nearly those of an earlier call of the same tool."""
+
+    version: ClassVar[int] = 2
 
     weight: float = Field(0.2, ge=0, le=1e6)
     """What a repeat costs."""

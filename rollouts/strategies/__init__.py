@@ -1,11 +1,11 @@
 """A strategy spends more tokens on a task at test time: it has episodes played, and picks one to count."""
 
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Protocol
 
+from rollouts.answers import matches
 from rollouts.episode import Episode, Task
 from rollouts.settings import Plugin
 
@@ -48,10 +48,12 @@ class Strategy(Plugin):
     @staticmethod
     def majority(episodes: Sequence[Episode]) -> Episode:
         """The first that states the commonest answer. One that states none, or several, has no vote."""
-        stated = (one.stated_answer or "" for one in episodes)
-        answers = [" ".join(one.casefold().split()).removesuffix(".") for one in stated]
-        votes = Counter(filter(None, answers))
-        return episodes[answers.index(max(votes, key=votes.__getitem__))] if votes else episodes[0]
+        camps: dict[str, list[Episode]] = {}
+        for episode in episodes:
+            if answer := episode.stated_answer:
+                first = next((one for one in camps if matches(answer, [one])), answer)
+                camps.setdefault(first, []).append(episode)
+        return max(camps.values(), key=len, default=episodes)[0]
 
     @staticmethod
     def best(episodes: Sequence[Episode], ratings: Sequence[float | None]) -> Episode:

@@ -1,7 +1,7 @@
 """Imports in the tests' process: the system's modules and the tests' own load here, and all others there."""
 
 # pathlib would follow links, which the code under test can make, and tests may patch it.
-# ruff: noqa: PTH
+# ruff: noqa: PTH100, PTH118
 
 from __future__ import annotations
 

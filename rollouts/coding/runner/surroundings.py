@@ -1,7 +1,7 @@
 """What the tests and the code would share in one process, and what the code may ask of the tests' objects."""
 
 # pathlib would follow links, which the code under test can make, and tests may patch it.
-# ruff: noqa: PTH
+# ruff: noqa: PTH100, PTH109, PTH118
 
 from __future__ import annotations
 
