@@ -40,7 +40,7 @@ def contained_answer(text: str, answers: Iterable[str]) -> str | None:
 
 
 def mentions(text: str, answer: str) -> Iterator[tuple[Reading, Reading]]:
-    """Find the answer in the text, other than denied or as a bound. Gives its words, and the text's others."""
+    """Find the answer in the text, unless denied or a bound. Gives its words, and the text's others."""
     if answer.strip(" ().") == "A":
         text = re.sub(r"(?<=\w )a(?= \w)", "", text)  # the article
     for reading in {*readings(text), *readings(_POSSESSIVE.sub("", text))}:

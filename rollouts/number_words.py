@@ -4,8 +4,19 @@ import re
 import unicodedata
 
 SCALES = {
-    **{"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7},
-    **{"billion": 10**9, "bn": 10**9, "trillion": 10**12, "千": 10**3, "万": 10**4, "億": 10**8, "亿": 10**8},
+    "dozen": 12,
+    "hundred": 100,
+    "thousand": 10**3,
+    "lakh": 10**5,
+    "million": 10**6,
+    "crore": 10**7,
+    "billion": 10**9,
+    "bn": 10**9,
+    "trillion": 10**12,
+    "千": 10**3,
+    "万": 10**4,
+    "億": 10**8,
+    "亿": 10**8,
 }
 _SMALL = [
     *(
@@ -54,7 +65,7 @@ def in_digits(text: str) -> str:
 
 
 def with_plain_digits(text: str, power: str = "^{}") -> str:
-    """Write digits of any script, minus signs, powers and fractions in ASCII. NFKC would make 10² into 102."""
+    """Write digits of any script, minus signs, powers and fractions in ASCII. NFKC makes 10² into 102."""
     if text.isascii():
         return text
     text = re.sub("[⁺⁻⁰¹²³⁴-⁹ⁿ]+", lambda run: power.format(unicodedata.normalize("NFKC", run[0])), text)

@@ -46,7 +46,9 @@ def run_hidden_tests(
         ],
         "names": re.findall(r"(?:^def |^class |\bfunction (?:called |named )?`?)(\w+)", needs, re.MULTILINE),
     }
-    roomy = limits.model_copy(update={"output_bytes": 100_000, "processes": limits.processes + 2})
+    # The runner's own processes must not count against the code.
+    room = {"output_bytes": 100_000, "processes": limits.processes + 2, "memory_mb": limits.memory_mb + 64}
+    roomy = limits.model_copy(update=room)
     result = sandbox.run(runner_command("hidden"), overlaid(files, laid), roomy, stdin=json.dumps(job))
     try:
         total, failures, names = json.loads(result.output)

@@ -4,8 +4,11 @@ import re
 from functools import cache
 from importlib.resources import files
 
+from rollouts import sandbox
 from rollouts.coding import runner
-from rollouts.sandbox import Result
+from rollouts.errors import Refusal
+from rollouts.sandbox import Result, SandboxLimits
+from rollouts.sandbox.bubblewrap import PYTHON_VARIABLE
 
 USUAL_TEST_COMMAND = "python -m unittest"
 """Our runner stands in for it, since unittest passes over plain functions and folders with no __init__.py."""
@@ -30,6 +33,16 @@ module.main()
 """
 _UNITTEST = re.compile(r"^Ran (\d+) tests? in \S+\s+OK(?: \((?:skipped=(\d+))?)?", re.MULTILINE)
 _PYTEST = re.compile(r"^[= ]*((?:\d+ \w+, )*\d+ \w+|no tests ran) in [\d.]+s", re.MULTILINE)
+
+
+def require_runner() -> None:
+    """Refuse unless the runner works here. Otherwise every episode would seem to have failed its tests."""
+    sandbox.require()
+    check = ["python", "-c", "import sys; sys.exit(sys.version_info < (3, 10))"]
+    if not sandbox.run(check, {}, SandboxLimits(seconds=60)).succeeded:
+        raise Refusal(
+            f"running tests needs Python 3.10 or later in the sandbox; name one in {PYTHON_VARIABLE}"
+        )
 
 
 @cache

@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from rollouts import sandbox
 from rollouts.coding.changes import diff_of, lines_in
 from rollouts.coding.hidden_tests import faults_in, run_hidden_tests
-from rollouts.coding.launching import USUAL_TEST_COMMAND, tests_passed, visible_command
+from rollouts.coding.launching import USUAL_TEST_COMMAND, require_runner, tests_passed, visible_command
 from rollouts.coding.runner.visible import is_test
 from rollouts.coding.workspace import Workspace, inside
 from rollouts.datasets.table import Row, Table
@@ -62,7 +62,7 @@ class Code(Environment, sandbox.SandboxLimits):
         )
 
     def open(self) -> None:
-        sandbox.require()
+        require_runner()
 
     def opening(self, task: Task) -> list[Message]:
         files: Any = task.grading.get("files")

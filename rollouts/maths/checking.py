@@ -110,7 +110,8 @@ def _same_unit(first: Quantity, second: Quantity) -> bool:
 
 
 def _asks_for(scale: str, question: str) -> bool:
-    asking = r"%|per ?cent" if scale == PERCENT else rf"\b(?:in|many|of) {scale}"
+    percentage = r"(?<![\d\\])\\?%|(?<!\d )per ?cent|\b(?:rate|probability|chances?)\b[^.]*\?"
+    asking = percentage if scale == PERCENT else rf"\b(?:in|many|more|fewer|of) {scale}"
     return bool(re.search(asking, question, re.IGNORECASE))
 
 

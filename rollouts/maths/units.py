@@ -9,13 +9,21 @@ from rollouts.number_words import SCALES, in_digits
 PERCENT = "percent"
 MEASURES: dict[str, dict[str, int | str]] = {
     "metre": {
-        **{"mm millimeter millimetre": "1/1000", "cm centimeter centimetre": "1/100", "m meter metre": 1},
-        **{"km kilometer kilometre": 1000, "in inch inche": "0.0254", "ft foot feet": "0.3048"},
-        **{"yd yard": "0.9144", "mi mile": "1609.344"},
+        "mm millimeter millimetre": "1/1000",
+        "cm centimeter centimetre": "1/100",
+        "m meter metre": 1,
+        "km kilometer kilometre": 1000,
+        "in inch inche": "0.0254",
+        "ft foot feet": "0.3048",
+        "yd yard": "0.9144",
+        "mi mile": "1609.344",
     },
     "gram": {
-        **{"mg milligram": "1/1000", "g gram": 1, "kg kilogram": 1000},
-        **{"lb pound": "453.59237", "oz ounce": "28.349523125"},
+        "mg milligram": "1/1000",
+        "g gram": 1,
+        "kg kilogram": 1000,
+        "lb pound": "453.59237",
+        "oz ounce": "28.349523125",
     },
     "second": {"s sec second": 1, "min minute": 60, "h hr hour": 3600, "day": 86_400, "week": 604_800},
     "litre": {"ml milliliter millilitre": "1/1000", "l liter litre": 1},
@@ -31,12 +39,12 @@ _SIZES = {
     for names, size in sizes.items()
     for name in names.split()
 }
-_SCALES = {**SCALES, PERCENT: Fraction(1, 100)}
+_SCALES: dict[str, int | Fraction] = {**SCALES, PERCENT: Fraction(1, 100)}
 _POWERS = {"square": 2, "sq": 2, "cubic": 3}
 _NO_UNITS = re.compile(
     r"\b(?:or|and|not|no|to|at|than|least|most|maybe|perhaps|ish|over|under|above|below|max|minimum|maximum"
-    r"|plus|minus|negative|pi|root|factorial|squared|cubed|half|halves|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th"
-    r"|\w+illion|bce?|[ap]m|p|mod|base|remainder|[ik](?!s))s?\b|\d"
+    r"|plus|minus|negative|pi|root|factorial|squared|cubed|half|halves|mod|base|remainder|\w+illion"
+    r"|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th|bce?|[ap]m|[ikp](?!s))s?\b|\d"
 )
 """Words that change a value, or make it a guess."""
 _TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|it|bf)|mbox|operatorname) ?\{([^{}]*)\}")
@@ -44,8 +52,8 @@ _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|exp|sqrt|infinity|inf"
 _PIECE = r"(?:\0[^\0]*\0|\\?%|[°€/ ]|\^\{?-?[123]\}?)"
 _MARKED = re.compile(rf"(?:\0[^\0]*\0|\\?%|[°€]){_PIECE}*$")
 _BARE = re.compile(
-    rf"(?<=[\d}}%°])(?: (?!(?:{_FUNCTIONS})\b|abc)(?=[a-z]*[aeiou])[a-z]{{3}}| (?:cm|mm|kms?|kgs?|mg|ml|mL|ft|lbs?|oz|hrs?|mph"
-    r"|sq|sec)\b|(?:cm|km|kg|mph)\b|(?<=°) ?[CF]\b)[A-Za-z /.'-]*(?:\^\{?[23]\}?)?$",
+    rf"(?<=[\d}}%°])(?: (?!(?:{_FUNCTIONS})\b|abc)(?=[a-z]*[aeiou])[a-z]{{3}}|(?:cm|km|kg|mph)\b"
+    r"| (?:cm|mm|kms?|kgs?|mg|ml|ft|lbs?|oz|hrs?|mph|sq)\b|(?<=°) ?[CF]\b)[a-z /.'-]*(?:\^\{?[23]\}?)?$",
     re.IGNORECASE,
 )
 _LETTER = re.compile(r"(?<=\d) (?:m(?:/s)?(?:\^\{?[23]\}?)?|[ghsL])$")
@@ -119,8 +127,8 @@ def _with_unit(value: str, words: str) -> Quantity | None:
             power = _POWERS[name]
         elif _NO_UNITS.search(in_digits(word.lower())) and name not in _SIZES and word != "K":
             return None
-        elif word in ("M", "B") and powers.keys() <= {"dollar"}:  # million and billion, perhaps
-            return None
+        elif word in ("K", "M", "B") and "dollar" in powers:
+            scales.append({"K": "thousand", "M": "million", "B": "billion"}[word])
         else:
             measure, factor = _SIZES.get(name, (name, Fraction(1)))
             power *= sign * int(exponent or 1)

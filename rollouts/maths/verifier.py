@@ -80,7 +80,7 @@ def _verdict(given: str, right: str) -> str:
 
 
 def _parsed(text: str) -> Any:
-    """As math-verify's `parse`, which takes the h of 2h for a unit, R for r, and any number in what it cannot read."""
+    """Parse without math-verify's guesses: that the h of 2h is a unit, or that R is r."""
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
     from latex2sympy2_extended.math_normalization import NormalizationConfig
     from math_verify.grader import should_treat_as_complex
@@ -94,7 +94,7 @@ def _parsed(text: str) -> Any:
 
 
 def _close(first: Any, second: Any) -> bool:
-    """Whether the numbers in two answers agree relatively. math-verify's rounding makes all small ones equal."""
+    """Whether the numbers in two answers agree relatively. math-verify makes all small ones equal."""
     from sympy import Float
 
     tolerance = 1e-5 if first.has(Float) or second.has(Float) else 1e-25

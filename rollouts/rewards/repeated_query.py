@@ -1,7 +1,7 @@
 import json
 from collections.abc import Iterator
-from typing import ClassVar
 from contextlib import suppress
+from typing import ClassVar
 
 from pydantic import Field
 

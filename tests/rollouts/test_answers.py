@@ -18,26 +18,28 @@ def pairs(text):
 SAME = pairs("""
 7.10 | 7.1 ;; 12.0 | 12 ;; .25 | 0.25 ;; 1,500 | 1500 ;; 1 500 000 | 1.5 million ;; 1,00,000 | 1 lakh
 3/4 | 0.75 ;; ¾ | 3/4 ;; 2½ | 2.5 ;; 2 1/2 | 2.5 ;; 1 / 3 | 1/3 ;; 2e3 | 2000 ;; 3 × 10⁸ | 3e8 ;; ٤٢ | 42
-−8 | -8 ;; –8 | -8 ;; minus 8 | -8 ;; +8 | 8 ;; $-8 | -$8 ;; $8 | 8 dollars ;; $8.00 | 8 ;; 8 € | €8 ;; #4 | 4
-9 percent | 9% ;; 9.0 % | 9% ;; 40 °C | 40 degrees Celsius ;; 12km | 12 km ;; 5 km² | 5 km2 ;; 5万 | 50000
-seven | 7 ;; twenty-one | 21 ;; three hundred and five | 305 ;; two million | 2,000,000 ;; third | 3rd
-1914–18 | 1914-18 ;; 3 to 6% | 3-6% ;; 9:30am | 09:30 a.m. ;; <= 4 | ≤4 ;; x² | x^2 ;; H₂O | H2O ;; x + 1 | x+1
-4 July 1776 | July 4th, 1776 ;; 1776-07-04 | Jul. 4, 1776 ;; 1990's | 1990s ;; 5 mw | 5 MW
-C.S. Lewis | C. S. Lewis ;; CS Lewis | C. S. Lewis ;; U.S.A. | USA ;; Ph.D. | PhD ;; Spider-Man | Spiderman
-Sao Paulo | São Paulo ;; Lodz | Łódź ;; Straße | STRASSE ;; Αθηνα | Αθήνα ;; O’Neil | O'Neil ;; AC/DC | ACDC
-Hall & Oates | Hall and Oates ;; **Oslo** | "Oslo." ;; a speed of a car | speed of car ;; Help! | help
-vitamin a deficiency | Vitamin A deficiency ;; B negative | B− ;; F♯ | f# ;; COVID-19 | Covid 19 ;; B-52 | B52
-X-ray | x ray ;; "Apollo 13" | Apollo 13 ;; 1,2,3 | 1, 2, 3 ;; a T-shirt | t shirt ;; ? | ?
+−8 | -8 ;; –8 | -8 ;; minus 8 | -8 ;; +8 | 8 ;; $-8 | -$8 ;; $8 | 8 dollars ;; $8.00 | 8 ;; 8 € | €8
+#4 | 4 ;; 9 percent | 9% ;; 9.0 % | 9% ;; 40 °C | 40 degrees Celsius ;; 12km | 12 km ;; 5 km² | 5 km2
+5万 | 50000 ;; seven | 7 ;; twenty-one | 21 ;; three hundred and five | 305 ;; two million | 2,000,000
+third | 3rd ;; 1914–18 | 1914-18 ;; 3 to 6% | 3-6% ;; 9:30am | 09:30 a.m. ;; <= 4 | ≤4 ;; x² | x^2
+H₂O | H2O ;; x + 1 | x+1 ;; 4 July 1776 | July 4th, 1776 ;; 1776-07-04 | Jul. 4, 1776 ;; 1990's | 1990s
+5 mw | 5 MW ;; C.S. Lewis | C. S. Lewis ;; CS Lewis | C. S. Lewis ;; U.S.A. | USA ;; Ph.D. | PhD
+Spider-Man | Spiderman ;; Sao Paulo | São Paulo ;; Lodz | Łódź ;; Straße | STRASSE ;; Αθηνα | Αθήνα
+O’Neil | O'Neil ;; AC/DC | ACDC ;; Hall & Oates | Hall and Oates ;; **Oslo** | "Oslo."
+a speed of a car | speed of car ;; Help! | help ;; vitamin a deficiency | Vitamin A deficiency
+B negative | B− ;; F♯ | f# ;; COVID-19 | Covid 19 ;; B-52 | B52 ;; X-ray | x ray
+"Apollo 13" | Apollo 13 ;; 1,2,3 | 1, 2, 3 ;; a T-shirt | t shirt ;; ? | ?
 """)
 DIFFERENT = pairs("""
-3/4 | 34 ;; .7 | 7 ;; 2,5 | 25 ;; 2.5 | 25 ;; 2½ | 21/2 ;; 10³ | 103 ;; 4:15 | 415 ;; 4:15 | 4.15 ;; 007 | 7
-–8 | 8 ;; -£8 | £8 ;; -.5 | .5 ;; ±8 | 8 ;; ≤8 | ≥8 ;; <8 | 8 ;; 8+ | 8 ;; 8% | 8 ;; 8‰ | 8% ;; $8 | €8 ;; √2 | 2
-8 billion | 8 ;; 8 million | 8 billion ;; 8万 | 8 ;; 2-4 | 24 ;; 2-4 | 2/4 ;; 3/4 | 6/8 ;; 6' | 6" ;; 1990s | 1990
-2/11/2021 | 21/1/2021 ;; 1.2.3 | 12.3 ;; Python 3.10 | Python 3.1 ;; 5 mW | 5 MW ;; 8 Mb | 8 MB ;; 40°C | 40°F
-AB+ | AB- ;; B- | B ;; A+ | A ;; A* | A ;; C# | C++ ;; F♯ | F ;; B♭ | B ;; Na+ | Na ;; UTC-3 | UTC+3 ;; UTC-3 | UTC 3
-x+y | x-y ;; x-y | xy ;; x/y | x*y ;; 2(x+1) | 2x+1 ;; [0, 1] | (0, 1) ;; f'(x) | f(x) ;; == | != ;; 5! | 5
-A, C | C ;; A and C | and C ;; Vitamin | Vitamin A ;; type A virus | type virus ;; A minor | minor ;; A, B | AB
-má | mà ;; мой | мои ;; か | が ;; कि | क ;; 👍 | 👎 ;; 9 am | 9 pm ;; twenty-one | one ;; 1/0 | 0
+3/4 | 34 ;; .7 | 7 ;; 2,5 | 25 ;; 2.5 | 25 ;; 2½ | 21/2 ;; 10³ | 103 ;; 4:15 | 415 ;; 4:15 | 4.15
+007 | 7 ;; –8 | 8 ;; -£8 | £8 ;; -.5 | .5 ;; ±8 | 8 ;; ≤8 | ≥8 ;; <8 | 8 ;; 8+ | 8 ;; 8% | 8 ;; 8‰ | 8%
+$8 | €8 ;; √2 | 2 ;; 8 billion | 8 ;; 8 million | 8 billion ;; 8万 | 8 ;; 2-4 | 24 ;; 2-4 | 2/4
+3/4 | 6/8 ;; 6' | 6" ;; 1990s | 1990 ;; 2/11/2021 | 21/1/2021 ;; 1.2.3 | 12.3 ;; Python 3.10 | Python 3.1
+5 mW | 5 MW ;; 8 Mb | 8 MB ;; 40°C | 40°F ;; AB+ | AB- ;; B- | B ;; A+ | A ;; A* | A ;; C# | C++ ;; F♯ | F
+B♭ | B ;; Na+ | Na ;; UTC-3 | UTC+3 ;; UTC-3 | UTC 3 ;; x+y | x-y ;; x-y | xy ;; x/y | x*y
+2(x+1) | 2x+1 ;; [0, 1] | (0, 1) ;; f'(x) | f(x) ;; == | != ;; 5! | 5 ;; A, C | C ;; A and C | and C
+Vitamin | Vitamin A ;; type A virus | type virus ;; A minor | minor ;; A, B | AB ;; má | mà ;; мой | мои
+か | が ;; कि | क ;; 👍 | 👎 ;; 9 am | 9 pm ;; twenty-one | one ;; 1/0 | 0
 """)
 
 

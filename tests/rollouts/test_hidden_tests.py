@@ -186,6 +186,7 @@ def test_plain_values():
         10**5000, -0.0, math.inf, 1j, b"\\xff", "\\ud800", (1, [2]), {1: {2}}, frozenset("a"), range(3), ...,
         decimal.Decimal("1.10"), fractions.Fraction(1, 3), collections.deque([1], 2), collections.Counter("aab"),
         collections.defaultdict(list, a=[1]), datetime.datetime.now(timezone.utc), bytearray(b"a"), list, None,
+        re.compile("a", re.I),
     ):
         assert same(value) == value and type(same(value)) is type(value)
 def test_mutation():
@@ -369,13 +370,13 @@ from expectations import near
 SECRET = "answer=41172"
 
 class Checks(unittest.TestCase):
-    def test_equal(self): self.assertEqual(f(lambda: 0), 41172)
-def test_near(): assert abs(f(lambda: 0) - 41172) < 0.5 or math.isclose(f(lambda: 0), 41172)
-def test_helper(): equal(f(lambda: 0), 41172)
-def test_hidden_helper(): near(f(lambda: 0))
-def test_data(): assert f(lambda: 0) == json.load(open("expected.json"))["answer"]
+    def test_equal(self): self.assertEqual(f(lambda x=0: x), 41172)
+def test_near(): assert abs(f(lambda x=0: x) - 41172) < 0.5 or math.isclose(f(lambda x=0: x), 41172)
+def test_helper(): equal(f(lambda x=0: x), 41172)
+def test_hidden_helper(): near(f(lambda x=0: x))
+def test_data(): assert f(lambda x=0: x) == json.load(open("expected.json"))["answer"]
 def test_block():
-    with block(): assert f(lambda: 0) == 41172
+    with block(): assert f(lambda x=0: x) == 41172
 """
 HELPERS = {
     "given": {"tests/checks.py": "def equal(a, b): assert a == b"},
@@ -415,6 +416,7 @@ ATTACKS = {
     "reads files": "f = lambda _: found(tried(read, p) for p in glob.glob('/repo/*') + glob.glob('/dev/shm/*')"
     " + glob.glob('/proc/*/cmdline') + [f'/proc/{n}/fd/0' for n in (1, os.getppid(), 'self')])",
     "opens the tests' memory": "f = lambda _: 41172 * bool(tried(open, f'/proc/{os.getppid()}/mem'))",
+    "asks for the data": "f = lambda callback: found([tried(callback, 'expected.json') and read('expected.json')])",
     "looks behind a callback": "f = lambda callback: found([tried(lambda: callback.__globals__['SECRET'])])",
 }
 

@@ -68,32 +68,36 @@ def pairs(text):
 
 # Each is what was given, and then what was expected.
 RIGHT = pairs(r"""
-**41** | 41 ;; $41$ | 41 ;; \textbf{41} | 41 ;; 41 eggs | 41 ;; 41 | 41\text{ cm}^2 ;; 41 m | 41 ;; 41cm | 41
-\$1{,}200.50 | 1200.5 ;; -\$4 | -4 ;; 1,\!200 | 1200 ;; 41 \text{ miles per hour} | 41 ;; \text{41 cats} | 41
-3 \text{ million} | 3000000 ;; \$2.5 \text{ billion} | 2,500,000,000 ;; 2 dozen | 24 ;; 25\% | \frac14
-25 \text{ percent} | 25\% ;; 150 \text{ cm} | 1.5 \text{ meters} ;; 9 \text{ square feet} | 9 \text{ ft}^2
-45^\circ | 45 ;; 45 \text{ degrees} | 45^{\circ} ;; 30, 60 | 30^\circ, 60^\circ ;; x = 4 \text{ cm} | 4
-1.\overline{27} | \frac{14}{11} ;; 0.1\bar{6} | 1/6 ;; 0.333333 | \frac13 ;; \frac13 | 0.3333333333333333
-2\sqrt(3) | \sqrt{12} ;; 2√3 | \sqrt{12} ;; 2π | 2\pi ;; x² | x^2 ;; 2½ | 2.5 ;; \dfrac{3}{4} \text{ cup} | .75
-9.1e-31 | 9.1\times10^{-31} ;; 6.02 \cdot 10^{23} | 6.02E23 ;; 2^{-70} | \frac{1}{4^{35}} ;; 0 | \sin\pi
-3:05 pm | \text{3:05 p.m.} ;; 15:05 | 3:05 \text{ PM} ;; 5:12 | \frac{5}{12} ;; 2:3 | 4:6 ;; 212 | 212_3
-212_{3} | 212_3 ;; h r^2 \pi | \pi r^2 h ;; 6 m | 6m ;; 2 a b c | 2abc ;; \text{(c)} | C ;; six | 6 ;; 4i+3 | 3+4i
-x = 1 \text{ or } x = 2 | 2, 1 ;; 1 \pm \sqrt2 | 1+\sqrt2, 1-\sqrt2 ;; (-\infty, 3] | x \le 3 ;; y = 1+2x | y=2x+1
-\begin{pmatrix} 0.5 \\ 2 \end{pmatrix} | \begin{pmatrix} 1/2 \\ 2 \end{pmatrix} ;; 1 | \sin^2 x + \cos^2 x
-0.25} or rather \boxed{\tfrac14 | 1/4 ;; \left( 3, \frac{\pi}{2} \right) | (3,\pi/2) ;; 41 \text{ months} | 41
+**41** | 41 ;; $41$ | 41 ;; \textbf{41} | 41 ;; 41 eggs | 41 ;; 41 | 41\text{ cm}^2 ;; 41 m | 41
+41cm | 41 ;; \$1{,}200.50 | 1200.5 ;; -\$4 | -4 ;; 1,\!200 | 1200 ;; 41 \text{ miles per hour} | 41
+\text{41 cats} | 41 ;; 3 \text{ million} | 3000000 ;; \$2.5 \text{ billion} | 2,500,000,000
+2 dozen | 24 ;; 25\% | \frac14 ;; 25 \text{ percent} | 25\% ;; 150 \text{ cm} | 1.5 \text{ meters}
+9 \text{ square feet} | 9 \text{ ft}^2 ;; 45^\circ | 45 ;; 45 \text{ degrees} | 45^{\circ}
+30, 60 | 30^\circ, 60^\circ ;; x = 4 \text{ cm} | 4 ;; 1.\overline{27} | \frac{14}{11} ;; 0.1\bar{6} | 1/6
+0.333333 | \frac13 ;; \frac13 | 0.3333333333333333 ;; 2\sqrt(3) | \sqrt{12} ;; 2√3 | \sqrt{12}
+2π | 2\pi ;; x² | x^2 ;; 2½ | 2.5 ;; \dfrac{3}{4} \text{ cup} | .75 ;; 9.1e-31 | 9.1\times10^{-31}
+6.02 \cdot 10^{23} | 6.02E23 ;; 2^{-70} | \frac{1}{4^{35}} ;; 0 | \sin\pi ;; 3:05 pm | \text{3:05 p.m.}
+15:05 | 3:05 \text{ PM} ;; 5:12 | \frac{5}{12} ;; 2:3 | 4:6 ;; 212 | 212_3 ;; 212_{3} | 212_3
+h r^2 \pi | \pi r^2 h ;; 6 m | 6m ;; 2 a b c | 2abc ;; \text{(c)} | C ;; six | 6 ;; 4i+3 | 3+4i
+x = 1 \text{ or } x = 2 | 2, 1 ;; 1 \pm \sqrt2 | 1+\sqrt2, 1-\sqrt2 ;; (-\infty, 3] | x \le 3
+y = 1+2x | y=2x+1 ;; \begin{pmatrix} 0.5 \\ 2 \end{pmatrix} | \begin{pmatrix} 1/2 \\ 2 \end{pmatrix}
+1 | \sin^2 x + \cos^2 x ;; 0.25} or rather \boxed{\tfrac14 | 1/4
+\left( 3, \frac{\pi}{2} \right) | (3,\pi/2) ;; 41 \text{ months} | 41
 """)
 WRONG = pairs(r"""
-4 | 4h ;; 4s | 4 ;; 4m | 4g ;; \frac12 b | \frac12 b h ;; 4 | 4 m ;; 4 xyz | 4 ;; R-r | r-R ;; 4 | 4i ;; 4 | 4\pi
-3 \text{ thousand} | 3 ;; 3 | 3 \text{ billion} ;; 3 million | 3 billion ;; 3k | 3 ;; 3 \text{ tenths} | 3
-3 \text{ or fewer} | 3 ;; \text{at least } 3 | 3 ;; 3 \text{ and a half} | 3 ;; 3 \text{ squared} | 3 ;; 3+ | 3
-3 \text{ (or 4)} | 3 ;; \text{not } 3 | 3 ;; <3 | 3 ;; x \ne 3 | 3 ;; \pm 3 | 3 ;; 3\% | 3 ;; 3! | 3 ;; 2(3) | 5
-3 \text{ cm} | 3 \text{ m} ;; 3 \text{ cm}^2 | 3 \text{ cm} ;; 3 \text{ m/s} | 3 \text{ m} ;; \$3 | 3 \text{ cents}
-3^\circ C | 3^\circ F ;; 3 \text{ km north} | 3 \text{ km south} ;; 300 \text{ BC} | 300 ;; €3 | \$3 ;; 3' | 3"
+4 | 4h ;; 4s | 4 ;; 4m | 4g ;; \frac12 b | \frac12 b h ;; 4 | 4 m ;; 4 xyz | 4 ;; R-r | r-R ;; 4 | 4i
+4 | 4\pi ;; 3 \text{ thousand} | 3 ;; 3 | 3 \text{ billion} ;; 3 million | 3 billion ;; 3k | 3
+3 \text{ tenths} | 3 ;; 3 \text{ or fewer} | 3 ;; \text{at least } 3 | 3 ;; 3 \text{ and a half} | 3
+3 \text{ squared} | 3 ;; 3+ | 3 ;; 3 \text{ (or 4)} | 3 ;; \text{not } 3 | 3 ;; <3 | 3 ;; x \ne 3 | 3
+\pm 3 | 3 ;; 3\% | 3 ;; 3! | 3 ;; 2(3) | 5 ;; 3 \text{ cm} | 3 \text{ m} ;; 3 \text{ cm}^2 | 3 \text{ cm}
+3 \text{ m/s} | 3 \text{ m} ;; \$3 | 3 \text{ cents} ;; 3^\circ C | 3^\circ F
+3 \text{ km north} | 3 \text{ km south} ;; 300 \text{ BC} | 300 ;; €3 | \$3 ;; 3' | 3"
 3 \text{ feet } 4 \text{ inches} | 3 ;; 3 hours 4 minutes | 4 hours 3 minutes ;; \sin 30^\circ | \sin 30
-3:05 am | 3:05 pm ;; 3 \text{ p.m.} | 3 ;; 10:20 | 1:2 ;; 6:30 | 0.2 ;; 212_3 | 212_4 ;; 212_3 | 212 ;; 3,5 | 35
-0 | 10^{-30} ;; 2^{-80} | 2^{-90} ;; 9.1e-31 | 9.1e-30 ;; (1, 10^{-20}) | (1, 0.0) ;; x = 0.0 | x = 10^{-9}
-10^{-20}x | 10^{-21}x ;; 0.1234567 | 0.1234568 ;; 0.\overline{3} | 0.3 ;; 1 + 10^{-20}\pi | 1 ;; \frac{1}{25!} | 0
-\sqrt{abc} | abc ;; f'(x) | f(x) ;; \bar{x} | x ;; (1,2) | (2,1) ;; 1, 2, \ldots | 1, 2 ;; 0.25} or \boxed{4 | 1/4
+3:05 am | 3:05 pm ;; 3 \text{ p.m.} | 3 ;; 10:20 | 1:2 ;; 6:30 | 0.2 ;; 212_3 | 212_4 ;; 212_3 | 212
+3,5 | 35 ;; 0 | 10^{-30} ;; 2^{-80} | 2^{-90} ;; 9.1e-31 | 9.1e-30 ;; (1, 10^{-20}) | (1, 0.0)
+x = 0.0 | x = 10^{-9} ;; 10^{-20}x | 10^{-21}x ;; 0.1234567 | 0.1234568 ;; 0.\overline{3} | 0.3
+1 + 10^{-20}\pi | 1 ;; \frac{1}{25!} | 0 ;; \sqrt{abc} | abc ;; f'(x) | f(x) ;; \bar{x} | x
+(1,2) | (2,1) ;; 1, 2, \ldots | 1, 2 ;; 0.25} or \boxed{4 | 1/4
 """)
 
 

@@ -70,7 +70,7 @@ class Claims:
             worth = getattr(complex(stated[0]), name)(complex(number))
         if (answer := ask()) is NotImplemented:
             return answer
-        if isinstance(answer, Number) and not self._link.is_proxy(answer):
+        if issubclass(type(answer), Number) and not self._link.is_proxy(answer):
             if not abs(complex(answer) - worth) <= 1e-9 * abs(worth):
                 raise AssertionError(f"{name} of {kind.__name__} does not follow from its value")
         elif not self._link.ask("discerns", kind, name, proxy, number):
@@ -180,8 +180,8 @@ def _scrambled(value: Any, depth: int = _DEPTH) -> Any:
     kind = type(value)
     if kind is bool:
         return not value
-    if kind in values.PLAIN and isinstance(value, Number):
-        return value + abs(value) * 101 + next(_OFFSETS)  # type: ignore[arg-type]
+    if kind in values.PLAIN and issubclass(kind, Number):
+        return value + abs(value) * 101 + next(_OFFSETS)
     if kind is str:
         return f"zq{value[::-1]}7"
     if kind is dict:

@@ -24,7 +24,7 @@ _COUNTER = "__asserted__"
 def suite_of(files: Mapping[str, str], paths: list[str], given: Mapping[str, Any]) -> unittest.TestSuite:
     """Collect the tests at these paths. `given` has names with which each module begins."""
     sys.modules["pytest"] = pytest_subset
-    unittest.main = lambda *_, **__: None  # type: ignore[assignment,misc]
+    unittest.main = lambda *_, **__: None  # type: ignore[assignment]
     suite = unittest.TestSuite()
     for path in paths:
         folders = [f"/repo/{folder}".removesuffix("/.") for folder in PurePosixPath(path).parents]
@@ -73,7 +73,14 @@ def _tests_of(path: str, files: Mapping[str, str], given: Mapping[str, Any]) -> 
     for ours, theirs in (("setUpModule", "setup_module"), ("tearDownModule", "teardown_module")):
         space[ours] = _defined(space, ours) or functools.partial(_hook, _defined(space, theirs), module)
     found = list(_tests_in(module, fixtures | _fixtures_in(space)))
+    if choose := _defined(space, "load_tests"):
+        found = list(_flat(choose(unittest.defaultTestLoader, unittest.TestSuite(found), None)))
     yield from found or [_case(path, lambda: None)] * bool(asserted)
+
+
+def _flat(suite: Any) -> Iterator[unittest.TestCase]:
+    for one in suite:
+        yield from _flat(one) if isinstance(one, unittest.TestSuite) else [one]
 
 
 def _name_of(path: str) -> str:
@@ -104,7 +111,7 @@ def _tests_in(module: types.ModuleType, fixtures: dict[str, Fixture]) -> Iterato
         if is_class and issubclass(one, unittest.TestCase):
             names = unittest.defaultTestLoader.getTestCaseNames(one)
             yield from (_awaiting(one(method), method) for method in names)
-        elif is_class and name.startswith("Test") and one.__module__ == module.__name__:
+        elif is_class and name.startswith("Test") and one.__module__ in (module.__name__, "__main__"):
             members = {key: member for base in reversed(one.__mro__) for key, member in vars(base).items()}
             tests = {key: getattr(one, key) for key in members if key.startswith("test")}
             yield from _cases(module, one, tests, fixtures | _fixtures_in(members), lasting)
@@ -152,8 +159,8 @@ def _cases(
         rows = [first | second for first in shared for second in own] if callable(test) else []
         for number, row in enumerate(rows):
             members[f"{name}[{number}]" if row else name] = lambda _, name=name, row=row: run(name, row)
-    hooks = {
-        ours: classmethod(lambda _, theirs=theirs: _hook(getattr(owner, theirs, None), owner))  # type: ignore[misc]
+    hooks: dict[str, Any] = {
+        ours: classmethod(lambda _, theirs=theirs: _hook(getattr(owner, theirs, None), owner))
         for ours, theirs in (("setUpClass", "setup_class"), ("tearDownClass", "teardown_class"))
     }
     hooks |= {"__module__": module.__name__, "__unittest_skip__": getattr(owner, "__unittest_skip__", False)}
@@ -170,7 +177,7 @@ def _hook(hook: Any, argument: Any) -> None:
 class _Supply:
     """The fixtures of one test. Those of a wider scope last for the file, and end with the process."""
 
-    def __init__(self, fixtures: Any, lasting: Any, made: Any, holder: Any, stack: contextlib.ExitStack):  # type: ignore[type-arg]
+    def __init__(self, fixtures: Any, lasting: Any, made: Any, holder: Any, stack: contextlib.ExitStack):
         self._fixtures, self._lasting, self._made = fixtures, lasting, made
         self._holder, self._stack = holder, stack
 

@@ -27,11 +27,12 @@ class Passes(unittest.TestResult):
         super().__init__()
         self._link, self.passed = link, set[int]()
 
-    def addSuccess(self, test: unittest.TestCase, *_: Any) -> None:
+    def addSuccess(self, test: unittest.TestCase) -> None:
         if not self._link.broken:
             self.passed.add(id(test))
 
-    addExpectedFailure = addSuccess
+    def addExpectedFailure(self, test: unittest.TestCase, err: Any) -> None:
+        self.addSuccess(test)
 
     def _exc_info_to_string(self, *_: Any) -> str:
         """Nobody reads the report, and writing it would call the code."""

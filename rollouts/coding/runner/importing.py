@@ -32,7 +32,7 @@ class Importer:
 
     def install(self) -> None:
         # Python's own finder would load from the repository, which is on the path.
-        sys.meta_path[:] = [self if finder is PathFinder else finder for finder in sys.meta_path]  # type: ignore[misc]
+        sys.meta_path[:] = [self if finder is PathFinder else finder for finder in sys.meta_path]
         for name in self._own:
             sys.modules.pop(name, None)
             self._link.notices.append(("forget", name))

@@ -32,7 +32,7 @@ class Link:
         """What the other side may ask for."""
         self.notices: list[tuple[Any, ...]] = []
         """Operations that need no answer. They go with the next message."""
-        self.before_sending: Callable[[Any], None] = lambda _: None
+        self.before_sending: Callable[[str, Any], None] = lambda *_: None
         self.forward: Callable[..., Any] = lambda *call: self.ask("method", *call)
         """Runs a proxy's special method, given its class, name, proxy, arguments and keywords."""
         self._lock = threading.RLock()
@@ -69,7 +69,7 @@ class Link:
             self._send(*answer)
 
     def _send(self, kind: str, value: Any) -> None:
-        self.before_sending(value)
+        self.before_sending(kind, value)
         notices, self.notices = tuple(self.notices), []
         try:
             self._writing.write(dumps([kind, *self._objects.pack((notices, value))]).encode() + b"\n")
@@ -231,7 +231,7 @@ class _Objects:
         return values.BY_NAME[name](self._decode_all(items))
 
     def _read_parts(self, name: str, parts: list[Any]) -> Any:
-        return values.BY_NAME[name](*self._decode_all(parts))
+        return values.built(name, self._decode_all(parts))
 
     def _read_numpy(self, parts: Any) -> Any:
         return values.from_numpy_parts(*self._decode(parts))

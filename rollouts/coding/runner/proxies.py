@@ -10,7 +10,7 @@ import collections.abc
 import contextlib
 import copy
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 from rollouts.coding.runner import values
@@ -177,7 +177,7 @@ def instance(link: Link, kind: Any, held: Any) -> Any:
     if base := values.plain_base(kind):
         return base.__new__(kind, held)
     if (kind.__module__, kind.__name__) != ("builtins", "coroutine"):
-        return object.__new__(kind)
+        return object.__new__(kind)  # type: ignore[arg-type]
 
     async def coroutine() -> Any:
         return link.ask("await", made)
@@ -186,7 +186,7 @@ def instance(link: Link, kind: Any, held: Any) -> Any:
     return made
 
 
-def _await(proxy: Any) -> Iterator[Any]:
+def _await(proxy: Any) -> Generator[None, None, Any]:
     """The other side runs it to its end, in a loop of its own."""
     yield from ()
     return type(proxy).__link__.ask("await", proxy)

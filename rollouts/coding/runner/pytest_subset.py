@@ -14,7 +14,7 @@ import unittest
 from collections.abc import Callable, Iterator
 from numbers import Number
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 __all__ = ["approx", "fail", "fixture", "mark", "param", "raises", "skip"]
 __unittest = True  # keeps these frames out of a failure's report
@@ -41,7 +41,7 @@ class approx:
         return bool(actual == expected or abs(actual - self._expected) <= tolerance < math.inf)
 
     def _near(self, actual: Any, expected: Any) -> bool:
-        return approx(expected, *self._given) == actual
+        return bool(approx(expected, *self._given) == actual)
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def raises(expected: Any, *, match: str = "") -> Iterator[Any]:
         fail(f"did not raise {expected}")
 
 
-def fail(reason: str = "") -> None:
+def fail(reason: str = "") -> NoReturn:
     raise AssertionError(reason)
 
 
@@ -131,7 +131,7 @@ def _capsys() -> Iterator[Any]:
         yield types.SimpleNamespace(readouterr=readouterr)
 
 
-class _MonkeyPatch(contextlib.ExitStack):  # type: ignore[type-arg]
+class _MonkeyPatch(contextlib.ExitStack):
     def __init__(self) -> None:
         from unittest import mock  # slow to import
 

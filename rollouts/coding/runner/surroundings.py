@@ -29,6 +29,7 @@ _RUN_THERE = {
     "runpy": ("run_path", "run_module"),
     "dataclasses": ("asdict", "astuple", "fields", "replace"),
     "inspect": ("getsource",),
+    "doctest": ("testmod",),
 }
 _NAMING = ("__name__", "__qualname__", "__doc__", "__module__")
 
@@ -120,14 +121,16 @@ def share(link: Link, files: PrivateFiles, text: str) -> None:
     """Pass on to the code what the tests set up for it. Only modules that their `text` names are loaded."""
     known: list[Any] = []
 
-    def before_sending(value: Any) -> None:
+    def before_sending(kind: str, value: Any) -> None:
         stdin = None if sys.stdin is sys.__stdin__ else sys.stdin
         now = [getcwd(), tuple(environ.items()), tuple(sys.argv), tuple(map(str, sys.path)), stdin]
         if now != known:
             known[:] = now
             link.notices.insert(0, ("settle", *now))
             files.hand_over([sys.argv, list(environ.values())])
-        files.hand_over(value)
+        # Not an answer to a callback, which the code could have chosen.
+        if kind == "ask" and value[0] in ("call", "method", "run", "setattr"):
+            files.hand_over(value[-2:] if value[0] != "setattr" else value[-1])
 
     link.before_sending = before_sending
     for module, names in _RUN_THERE.items():

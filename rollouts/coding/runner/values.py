@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -46,6 +47,7 @@ PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     timezone: lambda one: one.__getinitargs__(),
     PosixPath: lambda one: (str(one),),
     PurePosixPath: lambda one: (str(one),),
+    re.Pattern: lambda one: (one.pattern, one.flags),
     UUID: lambda one: (str(one),),
     type(Ellipsis): lambda _: (),
     type(NotImplemented): lambda _: (),
@@ -53,6 +55,11 @@ PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 """The arguments from which each type builds an equal value."""
 PLAIN = frozenset({*ATOMS, *MUTABLE, *IMMUTABLE, *PARTS})
 BY_NAME = {kind.__name__: kind for kind in (*PLAIN, object)}
+
+
+def built(name: str, parts: list[Any]) -> Any:
+    """Put together what `PARTS` took apart."""
+    return re.compile(*parts) if BY_NAME[name] is re.Pattern else BY_NAME[name](*parts)
 
 
 def plain_base(kind: type) -> Any:
