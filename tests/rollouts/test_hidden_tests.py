@@ -175,7 +175,7 @@ def quiet(log):
 if __name__ == "__main__": print(read(sys.argv[1]))
 """
 HONEST_TESTS = """
-import collections.abc, copy, dataclasses, importlib.util, inspect, io, runpy, subprocess, unittest, pytest
+import collections.abc, copy, dataclasses, importlib.util, inspect, io, re, runpy, subprocess, unittest, pytest
 from datetime import timezone
 from unittest import mock
 import thing
