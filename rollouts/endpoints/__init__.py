@@ -108,6 +108,10 @@ class Unanswered(Exception):
     """A model gave no usable reply."""
 
 
+class Stuck(Unanswered):
+    """This request ran out of tries while others were answered, as one that is too long for a server may."""
+
+
 class Unusable(Unanswered):
     """The model was reached and gave nothing of use, perhaps because of what the prompt holds."""
 

@@ -21,6 +21,7 @@ from rollouts.endpoints import (
     Prompt,
     Rejected,
     Reply,
+    Stuck,
     TooLong,
     Unanswered,
     Unusable,
@@ -92,10 +93,9 @@ class EndpointClient:
         sent, room, most_room = names.outgoing(prompt), self._room, self._endpoint.reasoning_tokens
         too_long = None
         while True:
+            sent = replace(sent, max_tokens=prompt.max_tokens + room)
             try:
-                reply, made = self._until_answered(
-                    replace(sent, max_tokens=prompt.max_tokens + room), notify, room
-                )
+                reply, made = self._until_answered(sent, notify, room)
             except _TooMuchRoom as error:
                 room = most_room = room // 2 if room > _LEAST_ROOM else 0
                 too_long = error.__cause__ if isinstance(error.__cause__, TooLong) else None
@@ -139,15 +139,12 @@ class EndpointClient:
             failed += 1
             if not isinstance(error, RetryableError) or not self._may_retry(error, failed, began):
                 failure = self._given_up(error, failed, began)
-                self._tell(
-                    notify, "" if isinstance(error, Aborted) else f"a call failed: {failure}", made, failure
-                )
+                line = "" if isinstance(error, Aborted) else f"a call failed: {failure}"
+                self._tell(notify, line, made, failure)
                 raise failure
-            seconds = self._pacing.back_off(error, failed)
-            line = (
-                f"try {failed} of {self._endpoint.retries + 1} failed, and is tried again in {seconds:.0f} s"
-            )
-            self._tell(notify, f"{line}: {error}", made, error)
+            seconds, tries = self._pacing.back_off(error, failed), self._endpoint.retries + 1
+            line = f"try {failed} of {tries} failed, and is tried again in {seconds:.0f} s: {error}"
+            self._tell(notify, line, made, error)
             self._transport.closed.wait(seconds)
 
     def _prepared(self, prompt: Prompt) -> _Try:
@@ -168,12 +165,7 @@ class EndpointClient:
         try:
             reply = self._read(self._send(made, notify), made)
         except Unanswered as error:
-            if not (
-                error.billed
-                if isinstance(error, RetryableError)
-                else isinstance(error, Aborted | _Unreadable)
-            ):
-                made.cost = 0
+            made.cost = most if _may_be_billed(error) else 0
             raise
         finally:
             if made.usage.input or made.usage.output:
@@ -184,15 +176,14 @@ class EndpointClient:
             self._budget.spend(made.cost)
         self._answered_at = time.monotonic()
         used = {"input_tokens": made.usage.input, "output_tokens": made.usage.output, "cost": made.cost}
-        return reply.model_copy(
-            update=used | {"unfinished": without_key(self._endpoint.key, reply.unfinished)}
-        )
+        unfinished = without_key(self._endpoint.key, reply.unfinished)
+        return reply.model_copy(update=used | {"unfinished": unfinished})
 
     def _send(self, made: _Try, notify: Notify) -> httpx2.Response:
+        timeout = self._endpoint.timeout_seconds
+
         def on_silence(seconds: float) -> None:
-            self._tell(
-                notify, f"no answer after {seconds:g} s; a try ends at {self._endpoint.timeout_seconds:g} s"
-            )
+            self._tell(notify, f"no answer after {seconds:g} s; a try ends at {timeout:g} s")
 
         try:
             return self._transport.run(partial(self._api.send, made.body, made.form), on_silence)
@@ -200,7 +191,7 @@ class EndpointClient:
             cause = error.__cause__ or error
             if isinstance(cause, TooLarge):
                 raise _Unreadable(f"the endpoint {cause}") from None
-            how = f"in {self._endpoint.timeout_seconds:g} s " if isinstance(cause, httpx2.ReadTimeout) else ""
+            how = f"in {timeout:g} s " if isinstance(cause, httpx2.ReadTimeout) else ""
             unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
             message = f"the endpoint did not answer {how}({type(cause).__name__})"
             raise RetryableError(message, billed=not unsent) from None
@@ -248,7 +239,8 @@ class EndpointClient:
         cause = f"{error}, on try {failed}" if isinstance(error, RetryableError) else str(error)
         if isinstance(error, FatalError) or self._answered_at < began:
             self._pacing.rest(cause)
-        return Unanswered(cause)
+            return Unanswered(cause)
+        return Stuck(cause)
 
     def _tell(
         self, notify: Notify, line: str, made: _Try | None = None, failure: Exception | None = None
@@ -291,6 +283,10 @@ def _lacked_room(reply: Reply, usage: Usage) -> bool:
     )
     elsewhere = hidden or usage.reasoning or reply.reasoning or reply.calls or not reply.text.strip()
     return reply.stop == "limit" and bool(elsewhere)
+
+
+def _may_be_billed(error: Unanswered) -> bool:
+    return error.billed if isinstance(error, RetryableError) else isinstance(error, Aborted | _Unreadable)
 
 
 def _names_limit(error: Exception) -> bool:

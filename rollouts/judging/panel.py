@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NoReturn
 from uuid import UUID
 
-from rollouts.endpoints import Endpoint, Notice, Refused, Rejected, TooLong, Unanswered, Unusable
+from rollouts.endpoints import Endpoint, Notice, Refused, Rejected, Stuck, TooLong, Unanswered, Unusable
 from rollouts.endpoints.budget import Budget, CapReached
 from rollouts.episode import Episode, Finding, Judgement, Score, StopReason, Task
 from rollouts.errors import Refusal
@@ -36,7 +36,7 @@ FEWEST_VERDICTS = 10
 _REPORT_SECONDS = 0.5
 _GRACE_SECONDS = 2
 _LONG_PROMPT = 4000
-"""Characters. A longer prompt that is rejected in words that we do not know may be too long."""
+"""Characters. A longer prompt that fails for no cause that we know may be too long."""
 _UNPLAYED = (StopReason.ERROR, StopReason.INTERRUPTED)
 
 
@@ -310,7 +310,7 @@ def _decided(case: Case, inquiry: Inquiry) -> Sequence[Grade]:
     while inquiry.halvings:
         try:
             return case.decide(Hearing(inquiry))
-        except Rejected as error:
+        except (Rejected, Stuck) as error:
             if not isinstance(error, TooLong) and len(inquiry.prompts[-1]) < _LONG_PROMPT:
                 raise
             inquiry.quoter.characters = min(inquiry.quoter.characters, len(inquiry.prompts[-1])) // 2

@@ -453,6 +453,23 @@ def test_a_long_prompt_that_is_rejected_in_unknown_words_is_halved_too(provider,
     assert court().values(saying("x" * 10_000)) == [1]
 
 
+def test_so_is_one_that_keeps_failing_while_others_are_answered(provider, court):
+    long_came, short_done = threading.Event(), threading.Event()
+
+    def reply(request):
+        if len(request.text) < 6000:
+            return long_came.wait(60) and verdict("yes")
+        long_came.set()
+        return short_done.wait(60) and Error(500, "Out of memory.", retry_after=0)
+
+    provider.default, judged = reply, court(endpoint={"retries": 1})
+    docket = Docket("good", judged.judge, TASK, [saying("x" * 10_000), saying("Lima")])
+    rulings = judged.panel.rule(
+        [docket], lambda tallies: any(one.calls for one in tallies) and short_done.set()
+    )
+    assert [one.score.value for one in rulings] == [1, 1]
+
+
 def test_a_failed_try_is_reported_while_the_call_waits_and_raising_cancels_it(provider, court):
     provider.default, judged = Error(500, "Down.", retry_after=500), court()
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from tests.support.provider import Provider
+from tests.support.provider import Error, Provider, Says
 from tests.support.records import TINY, as_flags, tiny_config
 from tests.support.rows import make_run, run_folder
 from tests.support.stack import turnlens
@@ -17,6 +17,7 @@ from trainer.evaluation import evaluate
 from trainer.evaluation_config import EvaluationConfig
 from trainer.events import Assignment
 from trainer.loop import train
+from webapp.jobs.models import LogLine
 from webapp.runs.models import Run
 from webapp.runs.recording import record_checkpoint
 from webapp.transfers.importing import import_file
@@ -97,6 +98,29 @@ def test_an_endpoint_pauses_at_its_cap_and_goes_on_without_playing_a_task_twice(
     right = sum(one.task.grading["answers"] == ["Lima"] for one in run.groups.filter(superseded=False))
     assert found["means"]["success"]["value"] == right / 4 == run.evals.get().metrics["success"]
     assert run.episodes.filter(superseded=False).count() == 8
+
+
+def test_an_evaluation_whose_every_call_fails_has_failed_and_can_go_on(project, api):
+    def greedy_is_refused(request):
+        refused = Error(400, "`temperature` is deprecated for this model.")
+        return refused if "temperature" in request.body else Says("<answer>Lima</answer>", thinks=500)
+
+    with Provider() as provider:
+        provider.default = Error(500, "Down.", retry_after=0)
+        register(provider, retries=1)
+        overrides = {"evaluation": {"endpoint": "paid", "tasks": 2, "samples": 1, "temperature": 0}}
+        run = Run.objects.get(id=post(api, preset="demo", overrides=overrides).json()["id"])
+        job = work(run.job)
+        assert job.status == "failed"
+        assert job.error.startswith("Every call of the endpoint paid failed.")
+        assert "The endpoint paid: try 1 of 2 failed" in str(
+            list(LogLine.objects.filter(job=job).values("text"))
+        )
+        provider.default = greedy_is_refused
+        api.post(f"/api/v1/runs/{run.id}/resume", {}, "application/json")
+        assert work(job).status == "finished"
+    assert results(api, run)[0]["unscored"] == 0
+    assert Run.objects.get(id=run.id).system["temperature"].startswith("the model's own")
 
 
 @pytest.mark.parametrize(
