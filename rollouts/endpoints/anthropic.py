@@ -65,7 +65,8 @@ class Anthropic:
             answer = await self._messages.create(**required, extra_body=rest, timeout=self.http.timeout)
         except anthropic.APIStatusError as error:
             return error.response
-        return answer.http_response
+        response: httpx2.Response = answer.http_response
+        return response
 
     def usage(self, answer: Any) -> Usage:
         usage = answer.get("usage") or {}

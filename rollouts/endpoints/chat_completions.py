@@ -88,7 +88,7 @@ def _text(content: Any, kind: str) -> str:
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     kinds = {"text": ("text", "output_text"), "thinking": ("thinking", "reasoning")}.get(kind, (kind,))
     chosen = (part for part in parts if part.get("type", "text") in kinds)
-    return "".join(_text(part.get(part.get("type")) or part.get("text"), "text") for part in chosen)
+    return "".join(_text(part.get(part.get("type", "text")) or part.get("text"), "text") for part in chosen)
 
 
 def _call(call: Any) -> Call:
