@@ -21,6 +21,8 @@ VERSION = 1
 
 _ADDRESS = "address.json"
 _LIFETIME = "lifetime"
+_USER = re.compile(r"^((?:\w+://)?+)(?:[^/]*@|[^/:\[]*:(?!\d*/)[^@]*@)")
+"""A password may have a slash that nobody escaped, and a path may have an @."""
 _WRITING_SECONDS = 1
 _MOST_IN_MEMORY = 256_000_000
 
@@ -148,7 +150,7 @@ class Spool:
 
 def server_of(url: str) -> str:
     """Drop any user and password: they would take the token's place in a request, and be written down."""
-    return re.sub(r"^((?:\w+://)?).*@", r"\1", url.strip(), flags=re.DOTALL).rstrip("/")
+    return _USER.sub(r"\1", url.strip()).rstrip("/")
 
 
 def of_later_versions() -> list[Path]:

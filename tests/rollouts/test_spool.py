@@ -9,7 +9,7 @@ from uuid import uuid4
 import pytest
 
 from rollouts.errors import Refusal
-from rollouts.sending.spool import Address, Spool, Waiting
+from rollouts.sending.spool import Address, Spool, Waiting, server_of
 from turnlens import ChatEpisode, Client
 from webapp.commands.sync import sync
 
@@ -62,7 +62,7 @@ def test_a_disk_that_was_full_at_first_does_not_hide_later_batches(spool, monkey
 
 
 def test_no_secret_reaches_the_disk_or_a_warning(spool, tmp_path, monkeypatch, caplog):
-    secrets = {"url": "p@ss/w0rd-17", "config": "tangerine-17-umbrella", "variable": "walnut-42-lantern"}
+    secrets = {"url": "p@ss-w0rd-17", "config": "tangerine-17-umbrella", "variable": "walnut-42-lantern"}
     monkeypatch.setenv("JUDGE_API_KEY", secrets["variable"])
     # With no token, it sends nothing.
     with Client(
@@ -74,3 +74,11 @@ def test_no_secret_reaches_the_disk_or_a_warning(spool, tmp_path, monkeypatch, c
     written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     assert "I found [secret: api_key] and [secret: JUDGE_API_KEY]" in written
     assert [name for name, value in secrets.items() if value in written + caplog.text] == []
+
+
+@pytest.mark.parametrize("user", ["", "me@", "me:pw@", "me:a/b@"])
+@pytest.mark.parametrize(
+    "server", ["lens.example:8000/user/ada@lab", "[::1]:8000/user/ada@lab", "lens.example"]
+)
+def test_an_address_loses_its_user_and_nothing_else(user, server):
+    assert server_of(f"https://{user}{server}/") == f"https://{server}"
