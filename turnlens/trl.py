@@ -1,12 +1,15 @@
-"""Logs a run of TRL's `GRPOTrainer`: `watch(trainer)` before `trainer.train()`."""
+"""Logs a run of TRL's `GRPOTrainer` or `AsyncGRPOTrainer`: `watch(trainer)` before `trainer.train()`."""
 
 import logging
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from uuid import uuid4
 
+from rollouts.errors import Refusal
+from turnlens._trl_async import AsyncGroups
+from turnlens._trl_rows import Played, columns_of, episode_of, pay, schemas_of
 from turnlens.client import ChatEpisode, Client
 
 __all__ = ["watch"]
@@ -27,16 +30,26 @@ _SETTINGS = (
     "num_iterations",
     "max_completion_length",
     "max_steps",
+    "max_staleness",
     "multi_objective_aggregation",
 )
 """Named one by one, since the whole config can hold a token for the hub."""
 
 
 def watch(trainer: Any, name: str = "", **options: Any) -> None:
-    """The `options` are those of `Client`. A reward function of weight 0 is logged as a metric."""
+    """Log this trainer's runs, with the `options` of `Client`. A reward function of weight 0 is a metric."""
     watcher = _Watcher(trainer, name, options)
-    trainer._calculate_rewards = watcher.scoring(trainer._calculate_rewards)
-    trainer._generate_and_score_completions = watcher.playing(trainer._generate_and_score_completions)
+    if hasattr(trainer, "_calculate_rewards") and hasattr(trainer, "_generate_and_score_completions"):
+        trainer._calculate_rewards = watcher.scoring(trainer._calculate_rewards)
+        trainer._generate_and_score_completions = watcher.playing(trainer._generate_and_score_completions)
+    elif hasattr(trainer, "rollout_worker") and hasattr(trainer, "_trained_groups"):
+        # Only the main process has a worker.
+        watcher.groups = trainer.rollout_worker and AsyncGroups(trainer)
+    else:
+        raise Refusal(
+            f"watch takes a GRPOTrainer, an RLOOTrainer or an AsyncGRPOTrainer of TRL 1.20, and not this "
+            f"{type(trainer).__name__}. Log its episodes with turnlens.Client."
+        )
     trainer.train = watcher.training(trainer.train)
     trainer.add_callback(watcher)
 
@@ -57,7 +70,9 @@ class _Watcher:
         self._client: Client | None = None
         self._scored: tuple[Any, ...] = ()
         self._began = time.monotonic()
-        self._training = False
+        self._training = self._has_trained = False
+        self._attempt = uuid4().hex
+        self.groups: AsyncGroups | None = None
 
     def __getattr__(self, event: str) -> Callable[..., None]:
         """The events that it has no use for. Subclassing the callback would import torch."""
@@ -93,13 +108,20 @@ class _Watcher:
         return play
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._training = True
+        if self._has_trained:
+            self._attempt = uuid4().hex
+        self._training = self._has_trained = True
         self._open(resumed_from=state.global_step)
+        if self.groups:
+            self.groups.note_version(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._began = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.groups:
+            with _harmless():
+                self._log(self.groups.taken(state.global_step))
         if self._client:
             self._client.log_step(state.global_step, seconds=time.monotonic() - self._began)
         if self._obey():
@@ -122,18 +144,22 @@ class _Watcher:
     def _close(self, *, failed: bool) -> None:
         self._training = False
         if self._client:
+            with _harmless():
+                self._log(self.groups.left_over() if self.groups else ())
             self._client.close(failed=failed)
             self._client = None
 
     def _open(self, resumed_from: int | None = None) -> None:
-        """An evaluation before or after the training goes to the same run."""
+        """An evaluation before or after the training is of the same attempt, and so goes to the same run."""
         trainer = self._trainer
         if self._client is None and trainer.accelerator.is_main_process:
-            config = {key: getattr(trainer.args, key, None) for key in _SETTINGS}
+            config = {key: getattr(trainer.args, key) for key in _SETTINGS if hasattr(trainer.args, key)}
             config["model"] = getattr(trainer.model, "name_or_path", "")
             name = self._name or trainer.args.run_name or ""
-            self._client = Client(name, **{"config": config, "resumed_from": resumed_from, **self._options})
-            self._options["key"] = str(self._client.id)
+            ours = {"config": config, "resumed_from": resumed_from, "attempt": self._attempt}
+            self._client = Client(name, **ours | self._options)
+            if self._options.get("key") is None:
+                self._options["key"] = str(self._client.id)
 
     def _obey(self) -> bool:
         """Waits out a pause. Whether to stop, which every rank has to agree on."""
@@ -153,66 +179,29 @@ class _Watcher:
         training, done = trainer.model.training, trainer.state.global_step
         size = trainer.num_generations if training else trainer.num_generations_eval
         for (episode, _), values in zip(rows, rewards.tolist(), strict=True):
-            self._pay(episode, values)
-        for start in range(0, len(rows), size):
-            row = rows[start][1]
-            self._client.log_group(
-                [episode for episode, _ in rows[start : start + size]],
-                step=done + 1 if training else done,
-                split="train" if training else "eval",
-                task=next((row[key] for key in _TASK_COLUMNS if key in row), None),
-                grading=row,
-                policy_version=done,
-            )
+            pay(episode, trainer.reward_func_names, values, trainer.reward_weights.tolist())
+        groups = (rows[start : start + size] for start in range(0, len(rows), size))
+        place: Any = (done + 1, "train", done) if training else (done, "eval", done)
+        self._log(Played([episode for episode, _ in group], group[0][1], *place) for group in groups)
+
+    def _log(self, groups: Iterable[Played]) -> None:
+        for episodes, columns, step, split, version in groups:
+            ids = (columns[key] for key in _TASK_COLUMNS if key in columns)
+            task = next((one for one in ids if isinstance(one, str | int)), None)
+            if self._client:
+                self._client.log_group(
+                    episodes, step=step, split=split, task=task, grading=columns, policy_version=version
+                )
 
     def _rows(self, *columns: Any) -> Iterator[tuple[ChatEpisode, dict[str, Any]]]:
-        """This rank's episodes, each with the plain columns of its row in the dataset."""
-        tools, limit = self._tools(), self._trainer.args.max_completion_length
-        tokenizer = getattr(self._trainer.processing_class, "tokenizer", self._trainer.processing_class)
+        """This rank's episodes, each with the columns of its row in the dataset."""
+        trainer = self._trainer
+        tools, limit = schemas_of(getattr(trainer, "tools", None)), trainer.args.max_completion_length
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        ends = (tokenizer.eos_token_id, tokenizer.pad_token_id)
         for row, prompt, completion, ids, advantage in zip(*columns, strict=True):
-            opening = _messages(prompt, "user")
-            cut = (
-                limit
-                and len(ids) >= limit
-                and ids[-1] not in (tokenizer.eos_token_id, tokenizer.pad_token_id)
-            )
-            episode = ChatEpisode(
-                messages=[*opening, *_messages(completion, "assistant")],
-                opening=len(opening),
-                tools=tools,
-                advantage=advantage,
-                stop_reason="token_limit" if cut else "completed",
-            )
-            plain = {key: value for key, value in row.items() if isinstance(value, str | int | float)}
-            yield episode, {key: value for key, value in plain.items() if key != "prompt"}
-
-    def _tools(self) -> list[dict[str, Any]]:
-        from transformers.utils.chat_template_utils import get_json_schema
-
-        try:
-            return [get_json_schema(tool) for tool in getattr(self._trainer, "tools", None) or ()]
-        except Exception:
-            return []
-
-    def _pay(self, episode: ChatEpisode, values: list[float]) -> None:
-        """TRL holds NaN where a function returned None, which means that it does not apply."""
-        names = _distinct(self._trainer.reward_func_names)
-        scores = {name: None if math.isnan(one) else one for name, one in zip(names, values, strict=True)}
-        weights = dict(zip(names, self._trainer.reward_weights.tolist(), strict=True))
-        unpaid = {name for name, weight in weights.items() if not weight}
-        paid = {name: value for name, value in scores.items() if name not in unpaid}
-        episode.reward = paid if any(value is not None for value in paid.values()) else None
-        episode.weights = weights
-        episode.metrics = {name: value for name, value in scores.items() if name in unpaid}
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Two lambdas have the same name."""
-    return [f"{name} {n + 1}" if names.count(name) > 1 else name for n, name in enumerate(names)]
-
-
-def _messages(value: Any, role: str) -> list[Any]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else list(value)
+            cut = bool(limit) and len(ids) >= limit and ids[-1] not in ends
+            yield episode_of(prompt, completion, tools, advantage, cut=cut), columns_of(row)
 
 
 def _gathered(items: list[Any]) -> list[Any]:

@@ -19,12 +19,14 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from rollouts.errors import Refusal
 from rollouts.sending.spool import Address, Spool, Waiting
 from tests.support.chats import chat, verl_lines
 from tests.support.records import episode, group
 from tests.support.rows import make_member
 from tests.support.stack import TURNLENS, environment, eventually, turnlens
 from turnlens import ChatEpisode, Client
+from turnlens.trl import watch
 from webapp.accounts.actions import create_token
 from webapp.transcripts.ingest import ingest
 
@@ -125,6 +127,37 @@ raise RuntimeError("out of memory")
     assert list((tmp_path / "spool").iterdir()) == []
 
 
+@pytest.mark.parametrize("saved_times", [True, False])
+def test_spools_that_come_late_take_their_places(token, stack, project, monkeypatch, tmp_path, saved_times):
+    """The first release saved no times, so its spools are placed by those of their files."""
+    monkeypatch.setenv("TURNLENS_HOME", str(tmp_path))
+    key = uuid4()
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        away = {"key": str(key), "url": f"http://127.0.0.1:{unheard.getsockname()[1]}"}
+        first = Client(resumed_from=0, **away)
+        log_steps(first, [1, 2])
+        first.close(failed=True)
+        (tmp_path / "spool").rename(tmp_path / "first")
+        ranks = [Client(resumed_from=1, **away) for _ in range(2)]
+        for rank in ranks:
+            log_steps(rank, [2, 3])
+            rank.flush()
+        for rank in ranks:
+            rank.close()
+    for path in () if saved_times else tmp_path.rglob("lifetime"):
+        path.unlink()
+    assert turnlens("sync", "--url", stack.url, home=tmp_path).returncode == 0
+    (tmp_path / "first").replace(tmp_path / "spool")
+    assert turnlens("sync", "--url", stack.url, home=tmp_path).returncode == 0
+    run = project.runs.get()
+    assert (run.status, run.step, run.episode_count, run.episodes.count()) == ("finished", 3, 20, 24)
+    with Client("afresh", key=str(key), resumed_from=0) as client:
+        log_steps(client, [1])
+    assert client.url == stack.url + project.runs.get(name="afresh").get_absolute_url()
+    assert run.steps.count() == 3
+
+
 def test_what_a_deleted_run_left_does_not_hold_up_its_key(token, project, monkeypatch, tmp_path):
     monkeypatch.setenv("TURNLENS_HOME", str(tmp_path))
     key = uuid4()
@@ -187,7 +220,12 @@ def test_a_real_grpo_trainer_is_logged_with_its_own_advantages(token, project, t
     assert [row.advantage for row in rows] == pytest.approx(expected.ravel(), abs=1e-4)
     assert [row.step for row in rows] == [1] * 8 + [2] * 8
     assert rows[0].scores.get(name="success").role == "metric"
-    assert rows[0].task.grading["answer"] == "Lima"
+    assert rows[0].task.grading == {
+        "answer": "Lima",
+        "aliases": ["Lima", "Los Reyes"],
+        "reward_model": {"ground_truth": "Lima"},
+        "answers": ["Lima"],
+    }
     assert "trl/loss" in run.steps.get(number=2).metrics
     assert run.evals.get(step=2).episodes == 4
     written = turnlens("import", "--dry-run", "--json", tmp_path / "completions").stdout.splitlines()
@@ -195,6 +233,29 @@ def test_a_real_grpo_trainer_is_logged_with_its_own_advantages(token, project, t
     # TRL's files hold no weights, so they count as 1.
     assert (first["format"], first["episodes"], first["turns"]) == ("trl", 8, 8)
     assert first["reward_sum"] == sum(paid[:8]) + sum(row.score_totals["success"] for row in rows[:8])
+
+
+def test_trls_async_trainer_is_logged_by_the_step_that_took_each_group(token, project, tiny_model, tmp_path):
+    script = Path(__file__).parents[1] / "support" / "trl_async_run.py"
+    command = [sys.executable, script, tiny_model, tmp_path]
+    done = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    trained, run = json.loads((tmp_path / "trained.json").read_text()), project.runs.get()
+    assert (run.name, run.status, run.step) == ("async", "finished", 3)
+    groups = run.groups.exclude(step=None).select_related("task")
+    assert {one.task.key: one.step for one in groups if one.trained} == trained
+    assert groups.get(task__key="1").skip_reason.startswith("no signal")
+    first = groups.get(task__key="0")
+    assert (first.task.grading["answers"], first.policy_version) == (["Lima", "Los Reyes"], 0)
+    # This trainer divides by the standard deviation of the population, here 1.
+    paid = first.episodes.order_by("id").values_list("reward", "advantage")
+    assert [one for pair in paid for one in pair] == pytest.approx([0, -1, 2, 1])
+    assert "trl/loss" in run.steps.get(number=2).metrics
+
+
+def test_watch_says_which_trainers_it_takes():
+    with pytest.raises(Refusal, match="not this object"):
+        watch(object())
 
 
 def test_a_followed_folder_is_running_until_it_is_stopped(project, stack, tmp_path):

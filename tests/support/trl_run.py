@@ -28,7 +28,13 @@ def success(completions, answer, **_):
 
 
 rows = [
-    {"prompt": [{"role": "user", "content": f"Where was {name} born?"}], "answer": "Lima"} for name in "ABCD"
+    {
+        "prompt": [{"role": "user", "content": f"Where was {name} born?"}],
+        "answer": "Lima",
+        "aliases": ["Lima", "Los Reyes"],
+        "reward_model": {"ground_truth": "Lima"},
+    }
+    for name in "ABCD"
 ]
 config = GRPOConfig(
     output_dir=folder,
