@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 .PHONY: run test test-vllm test-verifiers setup lint lock drill
 .PHONY: bench-demo bench-loop bench-pages bench-trainer bench-estimators bench-judge bench-coverage bench-scan
-.PHONY: bench-ingest bench-import bench-recipes bench-eval
+.PHONY: bench-ingest bench-import bench-recipes bench-eval bench-background
 
 run: setup
 	@exec $(BIN)/turnlens up --port $(PORT)
@@ -90,6 +90,9 @@ bench-ingest: setup .venv-rivals/installed
 	$(PYTHON) -m venv .venv-rivals
 	.venv-rivals/bin/pip install mlflow==3.18.2 trackio==0.47.0
 	@touch $@
+
+bench-background: setup
+	$(BIN)/python -m benchmarks.background $(ARGS)
 
 bench-import: setup
 	$(BIN)/python -m benchmarks.big_file $(ARGS)

@@ -54,6 +54,9 @@ def test_its_database_is_restored_and_migrated(folder):
         command("migrate", "--no-backup", home=home)
         then, now = recorded(folder), json.loads(in_site("print_answers()", home))
     assert (lost(then["answers"], now["answers"]), now["key"]) == ([], Provider.key)
+    for counts in (then["rows"], now["rows"]):
+        # Search finds an episode through either, and an upgrade may have the index built again.
+        counts["searchable"] = counts.pop("transcripts.SearchText") + counts.pop("transcripts.Unindexed")
     rows = {RENAMED_MODELS.get(label, label): count for label, count in then["rows"].items()}
     assert [label for label, count in rows.items() if now["rows"].get(label, 0) < count] == []
 

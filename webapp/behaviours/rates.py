@@ -6,10 +6,10 @@ In a thinned run an episode counts for all that it stands for, so the counts are
 from dataclasses import dataclass
 
 from django.db.models import Count, QuerySet, Sum
-from django.db.models.functions import Left
 
 from rollouts import alarms
 from webapp.behaviours.definitions import Definition
+from webapp.masking import Head
 from webapp.transcripts.models import Episode, Split, Task
 
 MOST_TASKS = 15
@@ -75,7 +75,7 @@ def by_task(definition: Definition, episodes: QuerySet[Episode]) -> tuple[list[t
     )
     total = having | total
     top = sorted(having, key=lambda task: (-having[task], total[task], task))[:MOST_TASKS]
-    tasks = Task.objects.only("uuid", "key").annotate(opening=Left("prompt", 160)).in_bulk(top)
+    tasks = Task.objects.only("uuid", "key").annotate(opening=Head("prompt", 160)).in_bulk(top)
     return [(tasks[one], Share(having[one], total[one])) for one in top], Share(len(having), len(total))
 
 

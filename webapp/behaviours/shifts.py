@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 from django.db.models import F, FloatField, QuerySet, Sum
 from django.db.models.fields.json import KT
-from django.db.models.functions import Cast, Left, Lower
+from django.db.models.functions import Cast
 
 from rollouts.measures import Result
 from rollouts.measures.means import rise
@@ -18,6 +18,7 @@ from rollouts.shifts.mix import Decomposition, split_by_kind
 from webapp.behaviours.definitions import Definition
 from webapp.behaviours.models import Finding
 from webapp.behaviours.rates import WEIGHT, in_training
+from webapp.masking import Head
 from webapp.runs.models import Run
 from webapp.transcripts.models import UNFINISHED, Episode, Score, ToolCall, Turn
 
@@ -122,14 +123,12 @@ def _samples(episodes: QuerySet[Episode]) -> list[traits.Sample]:
     texts: dict[int, list[str]] = defaultdict(list)
     tools: dict[int, list[str]] = defaultdict(list)
     calls = ToolCall.objects.filter(episode__in=ids).order_by("turn", "position")
-    for episode, name, arguments in calls.values_list("episode", "name", Lower(Left("arguments", _READ))):
+    for episode, name, arguments in calls.values_list("episode", "name", Head("arguments", _READ)):
         tools[episode].append(name)
-        texts[episode].append(arguments)
+        texts[episode].append(arguments.lower())
     turns = Turn.objects.filter(episode__in=ids).order_by("index")
-    for episode, *said in turns.values_list(
-        "episode", *(Lower(Left(one, _READ)) for one in ("reasoning", "text"))
-    ):
-        texts[episode] += said
+    for episode, *said in turns.values_list("episode", *(Head(one, _READ) for one in ("reasoning", "text"))):
+        texts[episode] += map(str.lower, said)
     marks = {
         one: {f"stop_reason={stop}", *(["tool_errors=yes"] if errors else [])}
         for one, _, stop, errors in rows
