@@ -1,8 +1,9 @@
 """Builds an episode from chat messages: it finds the turns, and gives each result to its call."""
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from rollouts.episode import Episode, Message, Score, StopReason, Turn
@@ -18,6 +19,9 @@ _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 Failed = Callable[[str], object]
 """Whether a result's text is how that tool's harness reports a failure."""
+_Key = tuple[str | None, str | None]
+"""A call's id and name. None stands for any."""
+_Index = dict[_Key, deque[Call]]
 
 
 def episode_of(
@@ -65,13 +69,11 @@ class _Transcript:
         self.turn_fields: Json = {}
         self.scores: list[Score] = []
         self._failed = failed
-        self._awaited: list[Call] = []
-        """The unanswered calls of the latest message that made any."""
-        self._overdue: list[Call] = []
+        self._unanswered = _Unanswered()
 
     def add(self, said: Said) -> None:
         content = said.content
-        if said.role == "environment" and self._awaited and not content.results:
+        if said.role == "environment" and not content.results and self._unanswered.find(Result("", "", "")):
             content.results, content.texts = [Result("", "", content.text)], []
         if said.role == "assistant":
             self._act(said)
@@ -81,7 +83,7 @@ class _Transcript:
             calls = [call.record for call in content.calls]
             self._say(Message(role=said.role, content=content.text, tool_calls=calls))
             if calls:
-                self._await(content.calls)
+                self._unanswered.add(content.calls)
         if content.reasoning and (said.role != "assistant" or said.opening):
             content.bookkeeping.setdefault(content.place, {})["reasoning"] = content.reasoning
         if said.reward is not None:
@@ -91,7 +93,7 @@ class _Transcript:
 
     def _act(self, said: Said) -> None:
         content = said.content
-        self._await(content.calls)
+        self._unanswered.add(content.calls)
         calls = [call.record for call in content.calls]
         if said.opening:
             self.opening.append(Message(role="assistant", content=content.text, tool_calls=calls))
@@ -119,13 +121,9 @@ class _Transcript:
     def _say(self, message: Message) -> None:
         (self.turns[-1].replies if self.turns else self.opening).append(message)
 
-    def _await(self, calls: list[Call]) -> None:
-        self._overdue += self._awaited
-        self._awaited = [call for call in calls if call.record.result is None]
-
     def _answer(self, result: Result, said: Said) -> None:
         place, unread = said.content.place, said.content.unread
-        if (call := self._take_call(result)) is None:
+        if (call := self._unanswered.find(result)) is None:
             self._say(Message(role="tool", content=result.text))
             about = {"call_id": result.call_id, "name": result.name, "is_error": result.failed}
             unread.append(Unread(place, "a result that answers no call, which is shown as a reply", about))
@@ -137,25 +135,34 @@ class _Transcript:
         judged = result.failed is None and self._failed is not None and self._failed(result.text)
         call.record.error = bool(result.failed or judged)
 
-    def _take_call(self, result: Result) -> Call | None:
-        """Ids repeat or are missing, so the latest message's calls come first. Then the name, then order."""
 
-        def same_id(call: Call) -> bool:
-            return bool(result.call_id) and call.id == result.call_id
+class _Unanswered:
+    """Ids repeat or are missing, so the latest message's calls come first. Then the name, then order."""
 
-        def same_name(call: Call) -> bool:
-            return bool(result.name) and call.record.name == result.name
+    def __init__(self) -> None:
+        self._latest: _Index = defaultdict(deque)
+        self._earlier: _Index = defaultdict(deque)
 
-        overdue = self._overdue if result.call_id or result.name else []
-        tries: list[tuple[list[Call], Callable[[Call], bool]]] = [
-            (self._awaited, lambda call: same_id(call) and same_name(call)),
-            (self._awaited, same_id),
-            (overdue, same_id),
-            (self._awaited, same_name),
-            (overdue, same_name),
-            (self._awaited, lambda call: True),
-        ]
-        for calls, fits in tries:
-            if (position := next((n for n, call in enumerate(calls) if fits(call)), None)) is not None:
-                return calls.pop(position)
+    def add(self, calls: list[Call]) -> None:
+        """Take the calls of a new message."""
+        for key, waiting in self._latest.items():
+            self._earlier[key] += waiting
+        self._latest.clear()
+        for call in calls:
+            for key in product((call.id, None), (call.record.name, None)):
+                self._latest[key].append(call)
+
+    def find(self, result: Result) -> Call | None:
+        tries: list[tuple[_Index, _Key]] = []
+        if result.call_id:
+            tries += [(self._latest, (result.call_id, name)) for name in (result.name, None)]
+            tries += [(self._earlier, (result.call_id, None))]
+        if result.name:
+            tries += [(index, (None, result.name)) for index in (self._latest, self._earlier)]
+        for index, key in [*tries, (self._latest, (None, None))]:
+            waiting = index.get(key, deque())
+            while waiting and waiting[0].record.result is not None:
+                waiting.popleft()
+            if waiting:
+                return waiting[0]
         return None

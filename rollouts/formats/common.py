@@ -26,7 +26,7 @@ _TRAINING_FLAGS = ("is_train", "is_training", "train", "training")
 _BY_TURN = ("turn_rewards", "step_rewards", "per_turn_rewards", "rewards")
 _LIKE_REWARD = re.compile(r"(.*_)?(rewards?|scores?|return|grade|resolved|passed|correct)|rewards?_.*")
 _LIKE_ACTS = re.compile(
-    r"(tool|function)_(calls|results|outputs)|events|steps|actions|turns|intermediate_steps"
+    r"(tool|function)_(calls|results|outputs)|events|items|steps|actions|turns|intermediate_steps"
 )
 _LIKE_ANSWER = ("completion", "response", "output", "final_output", "final_answer", "generation")
 

@@ -177,7 +177,8 @@ def tools_of(value: Any) -> list[ToolDefinition]:
     tools = []
     for tool in map(decoded, listed_of(listed)):
         if not isinstance(tool, dict):
-            tools.append(ToolDefinition(name=as_text(tool)))
+            named = " " not in (text := as_text(tool))
+            tools.append(ToolDefinition(name=text) if named else ToolDefinition(name="", description=text))
         elif several := Fields(tool).peek(*_SEVERAL_TOOLS):
             tools += tools_of(several)
         else:

@@ -1,6 +1,7 @@
 """Reads one chat message, whichever tool's names it has for its role and its fields."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from rollouts.errors import Refusal
 from rollouts.formats import Json
 from rollouts.formats.content import Call, Content, is_bookkeeping, kind_of, text_of
-from rollouts.formats.fields import Fields, as_text, decoded, listed_of, object_at, snake_case, without
+from rollouts.formats.fields import Fields, as_text, decoded, listed_of, object_at, without
 from rollouts.formats.unread import Unread, quoted
 
 _ROLES = {
@@ -146,7 +147,8 @@ def _unwrapped(message: Any) -> Json:
 
 @lru_cache(maxsize=256)
 def _known_role(name: str) -> str | None:
-    return _ROLES.get(snake_case(name).replace("_", "").removesuffix("chunk").removesuffix("message"))
+    letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).lower()
+    return _ROLES.get(letters.removesuffix("chunk").removesuffix("message"))
 
 
 def _holds_results(parts: Any) -> bool:

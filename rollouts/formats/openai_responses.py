@@ -15,6 +15,7 @@ from rollouts.formats.messages import TOKEN_ARRAYS, messages_of, numbered, role_
 from rollouts.formats.unread import Unread, keep
 
 _REQUESTS = ("responses_create_params", "request")
+_LISTS = ("input", "items", "messages")
 _CALLS = (
     "function_call",
     "custom_tool_call",
@@ -45,21 +46,27 @@ class OpenAiResponses(Format):
 
     def entries(self, record: Json, source: Source) -> Iterator[Entry]:
         request, response = fields.decoded(first_of(record, *_REQUESTS)) or record, _response(record)
-        given, output = first_of(request, "input", "items", "messages"), response.get("output")
-        if given is None and output is None:
+        held = [key for key in _LISTS if request.get(key) is not None]
+        asked, output = [request[key] for key in held[:1]], response.get("output")
+        if output is None and not held:
             raise Refusal("it has neither 'input' nor 'output'")
+        if output is None:  # a list after the input is the whole run
+            held = held[:2] if held[0] == "input" else held[:1]
+            asked, output = asked[: len(held) - 1], request[held[-1]]
+        else:
+            held, output = held[:1], messages_of(output, "assistant") if isinstance(output, str) else output
+        given = [one for value in asked for one in (value if isinstance(value, list) else as_messages(value))]
         system = messages_of(request.get("instructions") or response.get("instructions") or None, "system")
         numbers = {name: value for name, value in plain_numbers(record).items() if _is_metric(name)}
         metrics = numbers if response is not record else {}
-        asked = [] if output is None else given
-        said, rewritten = _history(given if output is None else output, asked, response)
+        said, rewritten = _history(output, given, response)
         episode = episode_of(
             numbered("message", as_messages(said)),
-            numbered("input message", [*system, *as_messages(asked)]),
+            numbered("input message", [*system, *as_messages(given)]),
             failed=_TOOL_FAILED,
             offered=request.get("tools") or response.get("tools"),
             scores=list(fields.metrics_of(metrics)),
-            metadata=_others(fields.without(record, *metrics)),
+            metadata=_others(fields.without(record, *metrics), held),
         )
         keep(episode, *rewritten)
         key = first_of(record, "_ng_task_index", "instance_id", "task_id")
@@ -75,8 +82,8 @@ def _response(record: Json) -> Json:
     return object_at(record, "response") or record
 
 
-def _others(record: Json) -> Json:
-    held = ("input", "output", "items", "messages", "tools", "instructions")
+def _others(record: Json, lists: list[str]) -> Json:
+    held = (*lists, "output", "tools", "instructions")
     inner = {
         key: fields.without(object_at(record, key), *held)
         for key in (*_REQUESTS, "response")
@@ -85,13 +92,14 @@ def _others(record: Json) -> Json:
     return fields.without(record, *held) | inner
 
 
-def _history(output: Any, asked: Any, response: Json) -> tuple[Any, list[Unread]]:
+def _history(output: Any, asked: list[Json], response: Json) -> tuple[Any, list[Unread]]:
     """Where NeMo Gym saves transitions, each list holds the whole history so far. Each item is taken once."""
     if not (isinstance(output, list) and output and all(isinstance(one, list) for one in output)):
-        return output, []
+        repeats = isinstance(output, list) and output[: len(asked)] == asked
+        return output[len(asked) :] if repeats else output, []
     items: list[Json] = []
     rewritten = []
-    earlier = asked if isinstance(asked, list) else []
+    earlier = asked
     for number, transition in enumerate(output, 1):
         if transition[: len(earlier)] == earlier:
             items += transition[len(earlier) :]

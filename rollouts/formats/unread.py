@@ -71,7 +71,7 @@ class UnreadReport:
     """What one file's episodes keep that was not understood, with a line for each kind."""
 
     _kinds: dict[str, _Kind] = field(default_factory=dict)
-    _fields: dict[str, None] = field(default_factory=dict)
+    _fields: set[str] = field(default_factory=set)
 
     def add(self, place: str, episode: Episode) -> None:
         for one in unread_in(episode):
@@ -80,7 +80,7 @@ class UnreadReport:
             self._kinds.setdefault(one.what if listed else "things of other kinds", first).count += 1
         for name in _field_names(episode.metadata):
             if len(self._fields) < _LISTED:
-                self._fields[name[:60]] = None
+                self._fields.add(name[:60])
 
     @property
     def kinds(self) -> list[Json]:
@@ -89,7 +89,7 @@ class UnreadReport:
     @property
     def kept_fields(self) -> list[str]:
         """The names of the file's own fields that are kept as metadata."""
-        return list(self._fields)
+        return sorted(self._fields)
 
 
 def _field_names(metadata: Json) -> Iterable[str]:

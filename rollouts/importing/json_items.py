@@ -11,7 +11,7 @@ from itertools import chain, count
 from typing import Any, TextIO
 
 from rollouts.formats import Item, Problem, Source
-from rollouts.formats.messages import role_of
+from rollouts.formats.messages import is_conversation, role_of
 from rollouts.importing import limits
 from rollouts.importing.streams import DAMAGE, NotUtf8, PastLimit, open_text
 
@@ -166,7 +166,7 @@ def _cause(error: Exception) -> str:
 
 
 def _checked(place: str, value: Any, text: str) -> Iterator[Item | Problem]:
-    if not text.isascii() and _UNDECODED.search(text):
+    if isinstance(value, dict | list) and not text.isascii() and _UNDECODED.search(text):
         raise NotUtf8(place)
     if too_deep(value):
         yield Problem(place, _TOO_DEEP)
@@ -191,6 +191,10 @@ def _unwrapped(place: str, value: Any) -> Iterator[Item | Problem]:
 def _is_message(value: Any) -> bool:
     """A line of Claude Code's log has a role for its type, and is not itself the message."""
     if not isinstance(value, dict) or "messages" in value:
+        return False
+    if any(
+        is_conversation(one) for key, one in value.items() if key not in ("content", "parts", "tool_calls")
+    ):
         return False
     return "role" in value or (not isinstance(value.get("message"), dict) and role_of(value) is not None)
 

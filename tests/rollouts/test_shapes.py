@@ -159,6 +159,19 @@ SHAPES = {
             DONE,
         ]
     },
+    "an input, and then the whole run": {
+        "input": ASK,
+        "items": [
+            USER,
+            {"type": "function_call", "call_id": "a", "name": "sky", "arguments": TEXT},
+            {"type": "function_call_output", "call_id": "a", "output": "0 mm"},
+            DONE,
+        ],
+    },
+    "parts as text": chat(
+        said(json.dumps([{"type": "tool_use", "name": "sky", "input": ARGUMENTS}])), heard("0 mm")
+    ),
+    "a bare call": chat(said(f'{{"name": "sky", "parameters": {TEXT}}}'), heard("0 mm")),
     "an answer beside the messages": {
         "messages": [USER, calling("sky"), heard("0 mm")],
         "completion": "Dry.",
@@ -360,6 +373,10 @@ def test_swe_agents_rejected_edits_are_errors(read):
 def test_a_log_of_lines_with_a_message_each(read):
     lines = [{"type": "message", "message": one} for one in SHAPES["camel case"]["messages"]]
     assert [one.result for one in read({"type": "session"}, *lines).episode.tool_calls] == ["0 mm"]
+
+
+def test_a_record_with_a_role_of_its_own_is_no_message(read):
+    assert len(read([{"role": "a guide", "conversation": [USER, DONE]}]).episode.turns) == 1
 
 
 def inspect_log(sample=None, **header):

@@ -3,22 +3,46 @@
 import json
 from argparse import Namespace
 from collections import Counter
+from contextlib import closing
 
+from rollouts.detector_process import DetectorProcess, time_limit
 from rollouts.detectors import FLAGGED
-from rollouts.episode import Finding
+from rollouts.episode import Episode, Finding
 from rollouts.errors import Refusal
 from rollouts.formats import Entry, Problem
 from rollouts.formats.unread import UnreadReport, described, unread_in
 from rollouts.importing.reading import read_file
 from rollouts.masking.episodes import mask_episode
-from rollouts.scanning import detectors_with, scan, suspicion
+from rollouts.scanning import detectors_with, suspicion
 from rollouts.text import printable
 from webapp.stack import say
 
+_MOST_STOPS = 3
+"""A detector that hangs on so many episodes in a row is not asked again."""
+
+
+class _Scanner:
+    """Runs the detectors in a child process, so that one that hangs fails alone."""
+
+    def __init__(self, process: DetectorProcess) -> None:
+        self._process, self._stops = process, dict.fromkeys(detectors_with({}), 0)
+
+    def scan(self, episode: Episode) -> tuple[list[Finding], dict[str, str]]:
+        asked = [name for name, stops in self._stops.items() if stops < _MOST_STOPS]
+        seconds = time_limit(len(repr(episode)))
+        scanned = self._process.scan(episode, {name: {} for name in asked}, seconds)
+        self._stops |= {name: self._stops[name] + 1 if name in scanned.stopped else 0 for name in asked}
+        cause = f"it was stopped on {_MOST_STOPS} episodes in a row, and is not run again"
+        return scanned.findings, {name: cause for name in self._stops if name not in asked} | scanned.failures
+
 
 def scan_file(arguments: Namespace) -> None:
-    detectors, counts = detectors_with({}), Counter[str]()
-    unread = UnreadReport()
+    with closing(DetectorProcess()) as process:
+        _scan_file(arguments, _Scanner(process))
+
+
+def _scan_file(arguments: Namespace, scanner: _Scanner) -> None:
+    counts, unread = Counter[str](), UnreadReport()
     for entry in read_file(arguments.file):
         if isinstance(entry, Problem):
             counts["bad"] += 1
@@ -26,7 +50,7 @@ def scan_file(arguments: Namespace) -> None:
             continue
         entry.episode = mask_episode(entry.episode)
         unread.add(entry.place, entry.episode)
-        findings, failures = scan(entry.episode, detectors)
+        findings, failures = scanner.scan(entry.episode)
         for name, cause in failures.items():
             say(printable(f"The detector {name} failed on {entry.id}: {cause}"))
         findings.sort(key=lambda one: -one.score)
