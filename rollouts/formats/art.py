@@ -23,8 +23,10 @@ _HELD = (
     "reward",
     "metrics",
 )
-_COLUMNS = ("trajectory_json", "group_json", "group_index", "trajectory_index", "format_version", "metadata")
-_COLUMNS += ("group_metadata", "group_metrics", "group_logs")
+_COLUMNS = (
+    *("trajectory_json", "group_json", "group_index", "trajectory_index", "format_version", "metadata"),
+    *("group_metadata", "group_metrics", "group_logs"),
+)
 
 
 class ArtTrajectories(Format):

@@ -32,7 +32,7 @@ def messages_in(turns: Iterable[Turn]) -> Iterator[Json]:
 def _marked(turns: Iterable[Turn]) -> Iterator[Json]:
     for turn in turns:
         thought = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
-        said = {"role": "assistant", "content": turn.text, **thought}
+        said: Json = {"role": "assistant", "content": turn.text, **thought}
         said |= {} if turn.sampled else {"sampled": False}
         yield from _with_calls(said, turn.tool_calls, f"call_{turn.index}")
         for n, reply in enumerate(turn.replies):

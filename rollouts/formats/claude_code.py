@@ -20,8 +20,10 @@ _BOOKKEEPING = (
     *("custom-title", "ai-title", "tag", "agent-name", "last-prompt", "permission-mode", "pr-link"),
     *("session", "model_change", "thinking_level_change"),
 )
-_OF_THE_LOG = ("type", "message", "timestamp", "uuid", "parentUuid", "isSidechain", "userType", "requestId")
-_OF_THE_LOG += ("parent_tool_use_id", "toolUseResult", "tool_use_result", _PLACE, *_SESSION)
+_OF_THE_LOG = (
+    *("type", "message", "timestamp", "uuid", "parentUuid", "isSidechain", "userType", "requestId"),
+    *("parent_tool_use_id", "toolUseResult", "tool_use_result", _PLACE, *_SESSION),
+)
 
 
 class ClaudeCodeLog(Format):

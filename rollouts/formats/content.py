@@ -33,8 +33,10 @@ _KINDS = {
     **dict.fromkeys(("executable_code", "code_execution_result", "server_tool_call"), "server"),
     **dict.fromkeys(("step_start", "cache_point"), "mark"),
 }
-_KEYED = (*(kind for kind in _KINDS if kind not in ("text", "thought")), "inline_data", "file_data")
-_KEYED += ("image", "document", "video", "text")
+_KEYED = (
+    *(*(kind for kind in _KINDS if kind not in ("text", "thought")), "inline_data", "file_data"),
+    *("image", "document", "video", "text"),
+)
 
 
 @dataclass

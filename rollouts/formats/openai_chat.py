@@ -17,8 +17,10 @@ from rollouts.formats.fields import Fields, decoded, object_at
 from rollouts.formats.messages import Placed, is_conversation, messages_of, numbered, role_of
 from rollouts.formats.unread import Unread, keep
 
-_MESSAGES = ("messages", "rollouts", "conversation", "conversations", "trajectory", "contents")
-_MESSAGES += ("chat_history", "history", "transcript", "chat", "dialogue", "dialog", "turns")
+_MESSAGES = (
+    *("messages", "rollouts", "conversation", "conversations", "trajectory", "contents"),
+    *("chat_history", "history", "transcript", "chat", "dialogue", "dialog", "turns"),
+)
 _SYSTEM = ("system", "system_instruction", "system_prompt")
 _REQUESTS = ("request", "body", "params")
 _TASK_IDS = ("task_id", "example_id", "problem_id", "prompt_id", "instance_id")

@@ -75,7 +75,8 @@ def _answers(said: Said) -> bool:
 def _spoken(text: str) -> tuple[str, str]:
     """Its thought, if a template opened that or it was never closed, and the rest. A thought is no act."""
     thought, closing, rest = text.partition("</think>")
-    if closing:
+    in_a_call = thought.rfind("<tool_call>") > thought.rfind("</tool_call>") and "</tool_call>" in rest
+    if closing and (text.lstrip().startswith("<think>") or not in_a_call):
         return thought + closing, rest
     return (text, "") if text.lstrip().startswith("<think>") else ("", text)
 
@@ -113,8 +114,8 @@ def _calls_in(body: str) -> Iterator[Json]:
     rest = body[name.end() :].removeprefix("[ARGS]").removeprefix(">") if name else ""
     rest = rest.strip().removesuffix("</function>")
     inline = {} if name and not rest else decoded(rest)
-    arguments = arguments or (inline if isinstance(inline, dict) else body.strip())
-    yield {"name": name[1] if name else "", "arguments": arguments}
+    otherwise = inline if isinstance(inline, dict) else body.strip()
+    yield {"name": name[1] if name else "", "arguments": arguments or otherwise}
 
 
 def _take_results(content: Content) -> None:

@@ -116,9 +116,9 @@ def _fit(rows: Sequence[Row], names: list[str]) -> _Fit:
             return _Fit(fitting[0], fitting[-1])
     for count in counts:
         if _is_explained(groups, weights := _best_weights(groups, count)):
-            varies = np.concatenate([values for values, _ in groups]).any(axis=0)
+            varies = np.asarray(np.concatenate([values for values, _ in groups]).any(axis=0))
             idle = len(list(takewhile(lambda moves: not moves, varies[count:])))
-            return _Fit(count, count + idle, weighted=np.ptp(weights[varies[:count]]) > _TOLERANCE)
+            return _Fit(count, count + idle, weighted=bool(np.ptp(weights[varies[:count]]) > _TOLERANCE))
     return _Fit(min(1, len(names)), len(names))
 
 

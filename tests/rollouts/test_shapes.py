@@ -247,6 +247,7 @@ def test_failures(read, result, failed):
     ("text", "arguments"),
     [
         ('<think><tool_call>{"name": "x"}</tool_call></think>No need.', []),
+        ('<tool_call>{"name": "x", "arguments": "a </think> b"}</tool_call>', ["a </think> b"]),
         ("Calls go in a <tool_call> tag.", []),
         ('Like so:\n```\n<tool_call>{"name": "x"}</tool_call>\n```', []),
         ('<tool_call>{"name": "x", "arguments": "a </tool_call> b"}</tool_call>', ["a </tool_call> b"]),
