@@ -7,6 +7,8 @@ import string
 import pytest
 
 from rollouts.episode import Episode, Message, Tokens, TokenSpan, ToolCall, Turn
+from rollouts.formats import Entry
+from rollouts.importing.reading import read_file
 from rollouts.masking import Masker, mask, mask_json, mask_settings, restored, secrets_of
 from rollouts.masking.episodes import HIDDEN, mask_episode
 
@@ -15,6 +17,7 @@ def made_up(length, alphabet=string.ascii_letters + string.digits):
     return "".join(random.Random(length).choices(alphabet, k=length))
 
 
+NOTES = ("FORMATS", "MANIFEST")
 HUB = "hf_" + made_up(34)
 PEM = "-----BEGIN RSA {0}-----\n{1}\n{2}\nAb3=\n-----END RSA {0}-----".format(
     "PRIVATE KEY", made_up(64), made_up(63)
@@ -197,3 +200,16 @@ def test_an_episode_is_masked_in_a_copy_with_the_tokens_that_spell_the_secret():
     assert masked.tokens.spans == before.tokens.spans
     episode.tokens.pieces = []
     assert mask_episode(episode).tokens.ids == [HIDDEN] * 5
+
+
+def test_nothing_in_the_public_data_is_masked(outside_data):
+    folders = [outside_data / "transcripts", outside_data / "swe_runs"]
+    for path in sorted(one for folder in folders for one in folder.rglob("*.*") if one.stem not in NOTES):
+        reader = read_file(path)
+        assert Masker().settings(reader.about) == reader.about, path
+        for entry in reader:
+            if isinstance(entry, Entry):
+                assert mask_episode(entry.episode, Masker()) == entry.episode, path
+    for path in [*outside_data.glob("[ngh]*/*.jsonl")]:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+        assert Masker().data(rows) == rows, path
