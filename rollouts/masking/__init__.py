@@ -34,7 +34,8 @@ class Masker:
 
     def __init__(self, secrets: Iterable[Secret] = (), *, only_these: bool = False) -> None:
         self._secrets, self._only_these = list(secrets), only_these
-        self._spellings = {text: kind for kind, value in self._secrets for text in _spellings(value)}
+        # Reversed, so that a value which is given twice keeps its first kind.
+        self._spellings = {text: kind for kind, value in self._secrets[::-1] for text in _spellings(value)}
 
     def knowing(self, secrets: Iterable[Secret]) -> "Masker":
         more = list(secrets)

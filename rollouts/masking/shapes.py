@@ -50,6 +50,7 @@ _PEM = re.compile(
 )
 _URL_PASSWORD = re.compile(r"""://[^\s:/"'`<>\[\]\\]{0,200}+:(?P<secret>[^\s/"`<>\\]{1,500})@(?=[\w\[/])""")
 _SLASHED_PASSWORD = re.compile(r"""://[\w.-]{0,200}+:(?!\d+/)(?P<secret>[^\s@"'`<>\\:]{1,200}+)@(?=\w)""")
+_URL_TOKEN = re.compile(r"://(?P<secret>[\w-]{20,200}+)(?::|:x-oauth-basic)?@", re.ASCII)
 _KEYWORDS = [
     re.compile(rf"""{word}[\w-]{{0,30}}+(?=\\{{0,3}}["']?\]? {{0,20}}[=:]| [^\s-])""".encode())
     for word in ("key", "token", "secret", "pass", "pwd", "auth", "credential", "cookie", "sig")
@@ -111,6 +112,9 @@ def _url_passwords(text: str) -> Iterator[Found]:
         for match in pattern.finditer(text):
             if not is_stand_in(match["secret"]):
                 yield Found(*match.span("secret"), "password")
+    for match in _URL_TOKEN.finditer(text):
+        if looks_random(match["secret"]):
+            yield Found(*match.span("secret"), "token")
 
 
 def _named(text: str, setting: bool) -> Iterator[Found]:

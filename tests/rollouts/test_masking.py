@@ -54,6 +54,7 @@ def test_a_key_gives_way_to_its_kind_in_text_and_in_json(key, kind, around):
     [
         ("postgres://u:pw@db/x", "postgres://u:[secret: password]@db/x"),
         ("redis://:p@ss:1@host:6379/0", "redis://:[secret: password]@host:6379/0"),
+        (f"https://{made_up(30)}@host/a.git", "https://[secret: token]@host/a.git"),
         ("amqp://me:a/b+c@host", "amqp://me:[secret: password]@host"),
         ("A=1\nNOTES_KEY=blue-horse-42\nB=2", "A=1\nNOTES_KEY=[secret: NOTES_KEY]\nB=2"),
         ('export DB_PASSWORD="hunter2"', 'export DB_PASSWORD="[secret: DB_PASSWORD]"'),
