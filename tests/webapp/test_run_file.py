@@ -21,6 +21,7 @@ from webapp.runs.models import Run
 from webapp.transcripts.actions import supersede
 from webapp.transcripts.ingest import ingest
 from webapp.transcripts.models import Episode, Task, TokenArrays
+from webapp.transcripts.packing import unpack
 from webapp.transfers.exporting import export
 from webapp.transfers.importing import import_file
 from webapp.transfers.models import Provenance
@@ -177,3 +178,11 @@ def test_what_is_nested_too_deeply_to_import_is_written_as_text(run, user, tmp_p
     row = copy.episodes.get()
     kept = [row.metadata, row.state, row.task.grading, row.opening.tools[0]["parameters"]]
     assert [*kept, copy.provenance.about] == [nested(90, json.dumps(nested(160, 1)))] * 5
+
+
+def test_a_token_that_had_no_chance_comes_along(run, user, tmp_path):
+    tokens = Tokens(ids=[5, 6], spans=[TokenSpan(turn=0, start=1, logprobs=[float("-inf")])])
+    ingest(run, episodes=[episode(tokens=tokens)])
+    (tmp_path / "run.gz").write_bytes(b"".join(export(run)))
+    (copy,) = import_file(make_project(), user, tmp_path / "run.gz")
+    assert unpack(copy.episodes.get().token_arrays).logprobs == [float("-inf")]

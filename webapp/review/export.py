@@ -5,6 +5,7 @@ import io
 import json
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from django.core.serializers.json import DjangoJSONEncoder
@@ -14,6 +15,7 @@ from webapp.accounts.models import Project, User
 from webapp.review.blinding import open_to, reveal_listed, unhidden
 from webapp.review.consensus import Consensus, consensus_among
 from webapp.review.models import Annotation, Item, Queue, Review, Revision
+from webapp.streaming import json_parts
 from webapp.transcripts.models import Episode
 from webapp.transcripts.pieces import pieces, release
 from webapp.transcripts.records import episode_record, in_full
@@ -51,7 +53,9 @@ def records(project: Project, user: User, scope: QuerySet[Episode], queue: Queue
 
 
 def as_jsonl(found: Iterator[Record]) -> Iterator[str]:
-    return (json.dumps(one, cls=DjangoJSONEncoder) + "\n" for one in found)
+    for one in found:
+        yield from json_parts(one, partial(json.dumps, cls=DjangoJSONEncoder))
+        yield "\n"
 
 
 def as_csv(found: Iterator[Record]) -> Iterator[str]:
@@ -144,6 +148,8 @@ def _opinions(record: Record) -> Iterator[Record]:
 def _transcript(record: Record) -> str:
     lines = []
     for turn in record["turns"]:
+        if sum(len(line) for line in lines if line) > _LONGEST_CELL:
+            break  # the cell is cut there
         lines += [f"Turn {turn['index'] + 1}", turn["reasoning"], turn["text"]]
         for call in turn["tool_calls"]:
             lines += [f"calls {call['name']}: {call['arguments']}", f"result: {call['result'] or ''}"]

@@ -10,7 +10,7 @@ from html import escape
 from itertools import pairwise
 
 from django.db.models import Count, F, QuerySet, Window
-from django.db.models.functions import MD5, Coalesce, Concat, Left, RowNumber
+from django.db.models.functions import MD5, Coalesce, Concat, RowNumber
 from django.template.defaultfilters import pluralize
 from django.utils.safestring import SafeString
 
@@ -18,6 +18,7 @@ from rollouts.episode import StopReason
 from rollouts.evaluating import WRITTEN
 from rollouts.text import well_formed
 from webapp import formats
+from webapp.masking import Head
 from webapp.review.consensus import flagged_in_reviews
 from webapp.review.models import Annotation
 from webapp.transcripts.models import Advantage, Episode, Group, Score, ToolCall, Turn
@@ -168,7 +169,7 @@ def strips_of(episodes: Sequence[Episode], cells_each: int) -> list[Strip]:
 
 def with_prompts(episodes: QuerySet[Episode]) -> QuerySet[Episode]:
     """Each with the start of its `prompt`, for a list in which no group's heading gives it."""
-    return episodes.annotate(prompt=Left(Coalesce("task__prompt", "opening__request"), 120)).defer("metadata")
+    return episodes.annotate(prompt=Head(Coalesce("task__prompt", "opening__request"), 120)).defer("metadata")
 
 
 def stacks_of(groups: Sequence[Group], episodes_each: int, cells_each: int) -> list[Stack]:
@@ -204,12 +205,12 @@ def main_argument(arguments: str) -> str:
 def _cells(ids: list[int], count: int) -> dict[tuple[int, int], Cell]:
     turns = Turn.objects.filter(episode__in=ids, index__lt=count).order_by("index")
     said = turns.values_list(
-        "episode", "index", Left("text", _READ), MD5(Concat(MD5("reasoning"), MD5("text")))
+        "episode", "index", Head("text", _READ), MD5(Concat(MD5("reasoning"), MD5("text")))
     )
     cells = {(episode_id, index): _text_cell(index, text, digest) for episode_id, index, text, digest in said}
     calls = ToolCall.objects.filter(episode__in=ids, turn__lt=count).order_by("position")
     made = calls.values_list(
-        "episode", "turn", Left("name", _SHOWN), Left("arguments", _READ), MD5("arguments"), "error"
+        "episode", "turn", Head("name", _SHOWN), Head("arguments", _READ), MD5("arguments"), "error"
     )
     for episode_id, turn, name, arguments, digest, error in made:
         # A live episode may have grown between the two queries.

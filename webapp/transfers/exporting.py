@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from django.db.models import F, Prefetch, QuerySet
 from django.utils.text import slugify
+from pydantic_core import to_json
 
 from rollouts import episode as records
 from rollouts import registry
@@ -14,6 +15,7 @@ from webapp.behaviours.models import Finding
 from webapp.masking import masker
 from webapp.runs.history import changes_in, configs_by_step
 from webapp.runs.models import Run
+from webapp.streaming import joined, json_parts
 from webapp.transcripts.models import Episode
 from webapp.transcripts.packing import unpack
 from webapp.transcripts.pieces import each_episode, ids_in_order
@@ -32,10 +34,19 @@ def file_name(run: Run) -> str:
 
 def export(run: Run, *, tokens: bool = True) -> Iterator[bytes]:
     packer = zlib.compressobj(wbits=_GZIP)
-    for line in lines_of(run, tokens=tokens):
-        if chunk := packer.compress(line.model_dump_json().encode() + b"\n"):
+    for text in joined(part for line in lines_of(run, tokens=tokens) for part in _parts(line)):
+        if chunk := packer.compress(text):
             yield chunk
     yield packer.flush()
+
+
+def _parts(line: run_file.Line) -> Iterator[str]:
+    """An episode is written a turn at a time, since it may be tens of megabytes."""
+    if isinstance(line, run_file.EpisodeLine):
+        yield from json_parts(line.model_dump(), lambda one: to_json(one).decode(), 3)
+    else:
+        yield line.model_dump_json()
+    yield "\n"
 
 
 def lines_of(run: Run, *, tokens: bool = True) -> Iterator[run_file.Line]:
@@ -84,8 +95,8 @@ def _run_line(run: Run, labels: ExportedLabels) -> run_file.RunLine:
 def _with_everything(episodes: QuerySet[Episode], tokens: bool) -> QuerySet[Episode]:
     # Detectors run again wherever it is imported, so only findings that they cannot make are written.
     findings = Finding.objects.exclude(detector__in=registry.names("detector")).order_by("id")
-    joined = episodes.select_related("opening", "task", "group", "final_state")
-    return joined.prefetch_related(
+    rows = episodes.select_related("opening", "task", "group", "final_state")
+    return rows.prefetch_related(
         *("turns", "tool_calls", "scores", "advantages", *(["token_arrays"] if tokens else [])),
         Prefetch("findings", findings),
     )
