@@ -28,7 +28,6 @@ app.conf.update(
     broker_connection_max_retries=None,
     imports=[
         "webapp.jobs.tasks",
-        "webapp.transcripts.tasks",
         "webapp.behaviours.tasks",
         "webapp.review.tasks",
     ],

@@ -96,7 +96,8 @@ def test_falling_success_that_is_logged_as_a_figure_is_an_alarm(page, project, s
     assert "no metric named" in page.get(f"/runs/{run.id}/behaviours").text
     for step, success in {1: 0.9, 5: 0.5}.items():
         recording.record_eval(run, step, 1, samples, {"success": success})
-        run.stages.create(split="eval", step=step, episodes=samples, given={"success": success})
+        sender = run.senders.get_or_create(uuid=run.id)[0]
+        run.stages.create(sender=sender, split="eval", step=step, given={"success": success})
     assert checked(run).get(kind="divergence").step == 5
     assert "no metric named" not in page.get(f"/runs/{run.id}/behaviours").text
 

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from django.db.models import Min, Q, QuerySet
+from django.db.models import FloatField, Min, Q, QuerySet, Sum
+from django.db.models.fields.json import KT
+from django.db.models.functions import Cast
 
 from rollouts import alarms as rules
 from webapp.alarms.models import Alarm
@@ -17,7 +19,6 @@ LOOK_BACK = 100
 EARLY = 10
 """The first steps are always read, so that a slow drift is seen against them."""
 EVALUATIONS = 40
-_SUCCESS = ("given__success", "totals__success", "counts__success")
 
 
 def scanned_until(run: Run) -> tuple[int, int]:
@@ -67,9 +68,10 @@ def _read(run: Run, column: str, checked: int) -> Q:
 def _evals(run: Run) -> list[rules.Point]:
     """All of them, or the newest with the first and the best."""
     rows = list(run.evals.order_by("step").values_list("step", "metrics__success", "episodes"))
-    figures = set(_figures(run))
+    # A success that is not the mean of its logged episodes is a figure, and they are only samples.
+    means = _sample_means(run)
     points = [
-        rules.Point(step, {"success": value}, 0 if step in figures else episodes)
+        rules.Point(step, {"success": value}, episodes if abs(means.get(step, value) - value) < 0.01 else 0)
         for step, value, episodes in rows
         if isinstance(value, int | float)
     ]
@@ -80,14 +82,13 @@ def _evals(run: Run) -> list[rules.Point]:
     return [*kept.values(), *points[-EVALUATIONS:]]
 
 
-def _figures(run: Run) -> Iterator[int]:
-    """The evaluations whose logged success is not that of their logged episodes, which are only samples."""
-    stages = run.stages.filter(split=Split.EVAL, given__has_key="success", episodes__gt=0)
-    for step, given, total, count in stages.values_list("step", *_SUCCESS):
-        if not (
-            count and isinstance(given, int | float) and math.isclose(given, total / count, abs_tol=0.01)
-        ):
-            yield step
+def _sample_means(run: Run) -> dict[int, float]:
+    """The success of the logged episodes, for each evaluation that was also given a figure for it."""
+    logged = run.stages.filter(split=Split.EVAL, superseded=False)
+    given = logged.filter(step__in=logged.filter(given__has_key="success").values("step"))
+    sums = {f"all_{name}": Sum(Cast(KT(f"{name}__success"), FloatField())) for name in ("totals", "counts")}
+    rows = given.values_list("step").annotate(**sums).order_by()
+    return {step: total / count if count else math.inf for step, total, count in rows}
 
 
 def _steps(run: Run, checked: int, evals: list[rules.Point]) -> list[rules.Point]:
