@@ -55,6 +55,30 @@ def test_write_try_score_and_train(page, run, provider):
     expect(page.locator("#run-log")).to_contain_text("judging.max_cost is now 2")
 
 
+def test_a_trial_that_hangs_holds_up_nothing_and_can_be_found_and_cancelled(page, run, provider):
+    def try_out(endpoint):
+        page.goto(f"/projects/{run.project_id}/judges/new/turn")
+        page.get_by_label("endpoint").select_option(endpoint)
+        page.get_by_role("button", name="Try it").click()
+
+    ingest(run, [group(episode("ada"))])
+    with Provider() as failing:
+        register(failing, "down", retries=5)
+        failing.default = Error(500, "The server is overloaded.", retry_after=50)
+        try_out("down")
+        expect(page.locator("#trial")).to_contain_text("The server is overloaded.")
+        try_out("lab-api")
+        expect(page.locator("#trial .score b")).to_have_text(["1"])
+        ingest(run, [group(episode("ada", "ada"))])
+        eventually(run.episodes.filter(findings__detector="repeated_call").exists)
+        page.get_by_role("link", name="Judges").first.click()
+        page.get_by_role("link", name="Watch or cancel").click()
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#trial")).to_contain_text("The trial was cancelled.")
+        assert len(failing.requests) == 1
+        forget("endpoint", "down")
+
+
 def test_choose_an_environment_map_its_columns_and_try_it(page, project, tmp_path):
     page.goto("/launch")
     page.get_by_label("seed").fill("7")
