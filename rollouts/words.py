@@ -53,7 +53,6 @@ _SPELLINGS = [
         (r"(?<=° ) ?(?:(c)elsius|(f)ahrenheit)\b", r"\1\2"),
         (r"\b([kcm]?m|ft|mi)([23])\b(?<=\d [a-z]{2}[23])", r"\1^\2"),
         (r"(?<=\d) ?([ap])\. ?m\b", r" \1m"),
-        (rf"(?<=\d)(?=(?:{_UNITS})\b)", " "),
         (r"(?<!\w)[~≈#] ?(?=\d)", ""),
         (r"(?<![\d ]) ?\b(?:minus|negative) (?=\.?\d)|^ *- (?=\d)|(?:(?<=utc)|(?<=gmt))-(?=\d)", " -"),
         (r"(?:(?<=\d)|(?<=\d[%s])|(?<=\d° )) ?- ?(?=[$€£]?\d)", " to "),
@@ -62,6 +61,11 @@ _SPELLINGS = [
         (r"\b(a|b|ab|o)[ -]positive\b", r"\1+"),
         (r"\b(a|b|ab|o)[ -]negative\b", r"\1-"),
         ("♯", "#"),
+        (r"(?<=\bC) \+\+", "++"),
+        (r"^\$([^$]+)\$$", r"\1"),
+        (r"([$€£][\d.]+)m\b", r"\1 million"),
+        (r"([$€£][\d.]+)k\b", r"\1 thousand"),
+        (rf"(?<=\d)(?=(?:{_UNITS})\b)", " "),
     )
 ]
 _LABELS = {
@@ -188,7 +192,7 @@ def _words_in(text: str) -> Iterator[Word]:
         elif piece["digits"] or piece["top"]:
             yield _number(piece, is_name=last in _LABELS)
         elif not piece["word"]:
-            is_prime = said in "'\"" and before[-1:].isdigit() and not is_quoted
+            is_prime = said in "'\"" and re.search(r"\d$|\b[fgxyz]$", before) and not is_quoted
             if is_prime or _says_something(said, before, after, is_formula):
                 yield Word(said, said)
             elif said not in ",:;":

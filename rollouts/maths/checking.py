@@ -16,6 +16,7 @@ from rollouts.maths.numerals import (
     bases_in,
     left_unworked,
     number_in,
+    terminating_fraction_in,
     tidied,
     time_in,
     without_bases,
@@ -24,6 +25,10 @@ from rollouts.maths.units import MEASURES, PERCENT, Quantity, as_text, has_words
 from rollouts.maths.verifier import SECONDS, compare
 
 _MOST_RESTATED = 4
+_NO_EXPRESSION = re.compile(r"[A-Z]{2,}|\d+(?: ?[:/] ?\d+){2,}")
+"""A name, a date or a ratio of three, which the parser would multiply or divide out."""
+_PLAIN_LIST = re.compile(r"-?\d{1,2}(?:, ?-?\d{1,2})+")
+"""To the parser a set, so a repeated root would not count."""
 _FLOAT = re.compile(r"-?\d*\.\d{12,}")
 """What a program made of a fraction, so its last digits are no part of the answer."""
 
@@ -136,11 +141,16 @@ def _check_expression(given: str, right: str, factor: Fraction) -> Check:
     stated, expected = number_in(given), number_in(right)
     if stated is not None and expected is not None and not _FLOAT.fullmatch(right):
         return Check(stated * factor == expected, "")
+    if stated is not None and (exact := terminating_fraction_in(right)) is not None:
+        return Check(stated * factor == exact, "")
     if left_unworked(given, right):
         return Check(False, "the answer is not worked out")
     texts = as_text(given), as_text(right)
-    if has_words(given) or has_words(right) or all(re.fullmatch(r"\(?[A-Ea-e]\)?", one) for one in texts):
+    is_text = has_words(given) or has_words(right) or any(map(_NO_EXPRESSION.fullmatch, texts))
+    if is_text or all(re.fullmatch(r"\(?[A-Ea-e]\)?", one) for one in texts):
         return Check((factor == 1 and matches(texts[0], texts[1:])) or None, "an answer has words in it")
+    if all(map(_PLAIN_LIST.fullmatch, texts)) and given.count(",") != right.count(","):
+        return Check(False, "the lists differ in length")
     if _marks_in(given) != _marks_in(right):
         return Check(None, "an answer has marks that the parser would drop")
     given, right = (_for_parser(*pair) for pair in ((given, stated), (right, expected)))

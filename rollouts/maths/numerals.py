@@ -4,6 +4,7 @@ import re
 from fractions import Fraction
 
 from rollouts.number_words import with_plain_digits
+from rollouts.text import UNSPACED
 
 _SPACE = re.compile(r"\s|\\[,;: ]|~|\\q?quad")
 _SPACED_THOUSANDS = re.compile(r"-?\d{1,3}( \d{3})+(\.\d+)?")
@@ -21,7 +22,17 @@ _WRAPPED = re.compile(
     r"(\*\*|\$+|`)(.+)\1|\\\((.+)\\\)|\\(?:mathbf|boldsymbol|textbf|text|mathrm) ?\{([^{}]*\d[^{}]*)\}"
 )
 _CLOCK = re.compile(r"([01]?\d|2[0-4])(?: ?: ?([0-5]\d))?(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
-_BASE = re.compile(r"(?<![\w\\^])(\d[\dA-F.]*)_ ?(?:\{ ?(\d+) ?\}|(\d+))")
+_BASE = re.compile(r"(?<![\w\\^])((?=[A-F]*\d)[\dA-F.]+)_ ?(?:\{ ?(\d+) ?\}|(\d+))")
+_NOTATIONS = (
+    (r"(?:\\?sqrt|√) ?(?:\(([^()]*)\)|(?<=√)([\d.]+|\w))", r"\\sqrt{\1\2}"),
+    ("π", r"\\pi "),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"^(?:\\approx|≈) ?", ""),
+    (r"\\(?:mathbf|textbf) ?\{([\d.,]+)\}", r"\1"),
+    (r"^(\d+) ?\^?\{?(?:\\(?:text|mathrm)\{ ?)?(?:st|nd|rd|th)\}*$", r"\1"),
+    (r"\\dot\{(\d)\}(\d*)\\dot\{(\d)\}", r"\\overline{\1\2\3}"),
+    (rf"(?<=\d) ?([{UNSPACED}]{{1,3}})$", r"\\text{\1}"),
+)
 LONGEST = 2000
 
 
@@ -32,8 +43,9 @@ def tidied(answer: str) -> str:
     answer = " ".join(answer.replace("{:}", ":").split())
     while wrapped := _WRAPPED.fullmatch(answer := re.sub(r"(?<!\.)\.$", "", answer)):
         answer = (wrapped[2] or wrapped[3] or wrapped[4]).strip()
-    answer = re.sub(r"(?:\\?sqrt|√) ?(?:\(([^()]*)\)|(?<=√)([\d.]+|\w))", r"\\sqrt{\1\2}", answer)
-    answer = _RECURRING.sub(_as_fraction, answer.replace("π", r"\pi ").strip())
+    for pattern, replacement in _NOTATIONS:
+        answer = re.sub(pattern, replacement, answer)
+    answer = _RECURRING.sub(_as_fraction, answer.strip())
     return _MIXED.sub(r"\1\\frac{\2}{\3}", answer)
 
 
@@ -48,6 +60,14 @@ def number_in(text: str) -> Fraction | None:
     text = _POWER_OF_TEN.sub(lambda power: f"E{power[1] or power[2] or power[3]}", text)
     text = text.replace(" ", "") if _SPACED_THOUSANDS.fullmatch(text) else text.replace(" E", "E")
     return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+
+
+def terminating_fraction_in(text: str) -> Fraction | None:
+    """The value of a plain fraction that a decimal can state exactly, and so must."""
+    found = re.fullmatch(r"(-?)(?:\\[dt]?frac ?(?:\{(\d+)\}|(\d))(?:\{(\d+)\}|(\d))|(\d+)/(\d+))", text)
+    top, bottom = map(int, filter(None, found.groups()[1:])) if found else (0, 0)
+    is_exact = found and bottom and 10**6 % (value := Fraction(top, bottom)).denominator == 0
+    return (-value if text[0] == "-" else value) if is_exact else None
 
 
 def left_unworked(given: str, right: str) -> bool:

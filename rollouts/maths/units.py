@@ -40,10 +40,13 @@ _SIZES = {
     for name in names.split()
 }
 _SCALES: dict[str, int | Fraction] = {**SCALES, PERCENT: Fraction(1, 100)}
+_ONE_LETTER = "$aghlmsACFJKLNTVW"
+"""Any other is a variable or a sign, even in upright type."""
 _POWERS = {"square": 2, "sq": 2, "cubic": 3}
 _NO_UNITS = re.compile(
     r"\b(?:or|and|not|no|to|at|than|least|most|maybe|perhaps|ish|over|under|above|below|max|minimum|maximum"
-    r"|plus|minus|negative|pi|root|factorial|squared|cubed|half|halves|mod|base|remainder|\w+illion"
+    r"|plus|minus|negative|pi|root|factorial|squared|cubed|half|halves|mod|base|remainder|\w+illion|millon\w*"
+    r"|mill?|mn|grand|thirds|.*[十百兆倍或多].*"
     r"|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th|bce?|[ap]m|[ikp](?!s))s?\b|\d"
 )
 """Words that change a value, or make it a guess."""
@@ -117,7 +120,7 @@ def _with_unit(value: str, words: str) -> Quantity | None:
     words = re.sub(r"(?<=[a-z]) (squared|cubed)\b", lambda said: f"^{2 + (said[1] == 'cubed')}", words)
     words = words.replace("mph", "mi/h")
     scales, powers, size, sign, power = [], dict[str, int](), Fraction(1), 1, 1
-    for word, exponent in re.findall(r"([^\W_]+|[^\w\s\\{}^.'-]) *(?:\^\{?(-?\d))?", words):
+    for word, exponent in re.findall(r"([^\W_]+|[^\w\s\\{}()^.,'-]) *(?:\^\{?(-?\d))?", words):
         name = word.lower() if len(word) < 3 else word.lower().removesuffix("s")
         if name in _SCALES:
             scales.append(name)
@@ -129,7 +132,11 @@ def _with_unit(value: str, words: str) -> Quantity | None:
             return None
         elif word in ("K", "M", "B") and "dollar" in powers:
             scales.append({"K": "thousand", "M": "million", "B": "billion"}[word])
+        elif len(word) == 1 and word.isascii() and word not in _ONE_LETTER:
+            return None
         else:
+            # Milli or mega.
+            name = word if re.fullmatch("[mM](?:[WVJA]|Pa|Hz)", word) else name
             measure, factor = _SIZES.get(name, (name, Fraction(1)))
             power *= sign * int(exponent or 1)
             powers[measure], size, power = power, size * factor**power, 1

@@ -29,6 +29,7 @@ O’Neil | O'Neil ;; AC/DC | ACDC ;; Hall & Oates | Hall and Oates ;; **Oslo** |
 a speed of a car | speed of car ;; Help! | help ;; vitamin a deficiency | Vitamin A deficiency
 B negative | B− ;; F♯ | f# ;; COVID-19 | Covid 19 ;; B-52 | B52 ;; X-ray | x ray
 "Apollo 13" | Apollo 13 ;; 1,2,3 | 1, 2, 3 ;; a T-shirt | t shirt ;; ? | ?
+$1.5M | $1,500,000 ;; $x$ | x
 """)
 DIFFERENT = pairs("""
 3/4 | 34 ;; .7 | 7 ;; 2,5 | 25 ;; 2.5 | 25 ;; 2½ | 21/2 ;; 10³ | 103 ;; 4:15 | 415 ;; 4:15 | 4.15

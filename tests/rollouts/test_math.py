@@ -83,6 +83,7 @@ x = 1 \text{ or } x = 2 | 2, 1 ;; 1 \pm \sqrt2 | 1+\sqrt2, 1-\sqrt2 ;; (-\infty,
 y = 1+2x | y=2x+1 ;; \begin{pmatrix} 0.5 \\ 2 \end{pmatrix} | \begin{pmatrix} 1/2 \\ 2 \end{pmatrix}
 1 | \sin^2 x + \cos^2 x ;; 0.25} or rather \boxed{\tfrac14 | 1/4
 \left( 3, \frac{\pi}{2} \right) | (3,\pi/2) ;; 41 \text{ months} | 41
+5^{\text{th}} | 5 ;; \approx 5 | 5 ;; 0.\dot{1}\dot{2} | 4/33 ;; \mathbf{8} \text{ cats} | 8 ;; 8元 | 8
 """)
 WRONG = pairs(r"""
 4 | 4h ;; 4s | 4 ;; 4m | 4g ;; \frac12 b | \frac12 b h ;; 4 | 4 m ;; 4 xyz | 4 ;; R-r | r-R ;; 4 | 4i
@@ -98,6 +99,8 @@ WRONG = pairs(r"""
 x = 0.0 | x = 10^{-9} ;; 10^{-20}x | 10^{-21}x ;; 0.1234567 | 0.1234568 ;; 0.\overline{3} | 0.3
 1 + 10^{-20}\pi | 1 ;; \frac{1}{25!} | 0 ;; \sqrt{abc} | abc ;; f'(x) | f(x) ;; \bar{x} | x
 (1,2) | (2,1) ;; 1, 2, \ldots | 1, 2 ;; 0.25} or \boxed{4 | 1/4
+3\text{M} | 3 ;; 3\mathbf{v} | 3 ;; 3万 | 3 ;; 3 \text{ mW} | 3 \text{ MW} ;; 1, 1, 2 | 1, 2 ;; AB | BA
+1:2:3 | 1:3:2 ;; 3/4/2020 | 6/8/2020 ;; A1_{16} | A1_{12} ;; 0.4999999 | \frac12
 """)
 
 
