@@ -66,6 +66,7 @@ ROUTES = {
     "api/v1/docs": Needs(GET=ANYONE),
     "api/v1/projects": Needs(GET=SIGNED_IN),
     "api/v1/runs/<uuid:run_id>/steps": Needs(GET=VIEWER),
+    "api/v1/runs/<uuid:run_id>/superseded-steps": Needs(GET=VIEWER),
     "api/v1/runs/<uuid:run_id>/scores": Needs(GET=VIEWER),
     "api/v1/runs/<uuid:run_id>/behaviours": Needs(GET=VIEWER),
     "api/v1/runs/<uuid:run_id>/alarms": Needs(GET=VIEWER),

@@ -138,7 +138,8 @@ def test_a_reward_too_small_or_too_large_for_a_float_loses_no_batch(run, size, r
 
 def test_a_token_that_is_half_a_surrogate_pair_is_exported(run):
     ingest(run, episodes=[Episode(stop_reason="completed", tokens=Tokens(ids=[1], pieces=["\ud800"]))])
-    assert '"pieces":["�"]' in gzip.decompress(b"".join(export(run))).decode()
+    _, line, _ = gzip.decompress(b"".join(export(run))).decode().splitlines()
+    assert json.loads(line)["episode"]["tokens"]["pieces"] == ["�"]
 
 
 def test_a_logged_run_is_exported_and_imported_whole(project, user, api, tmp_path):
