@@ -156,7 +156,7 @@ class _Watcher:
             config = {key: getattr(trainer.args, key) for key in _SETTINGS if hasattr(trainer.args, key)}
             config["model"] = getattr(trainer.model, "name_or_path", "")
             name = self._name or trainer.args.run_name or ""
-            ours = {"config": config, "resumed_from": resumed_from, "attempt": self._attempt}
+            ours: dict[str, Any] = {"config": config, "resumed_from": resumed_from, "attempt": self._attempt}
             self._client = Client(name, **ours | self._options)
             if self._options.get("key") is None:
                 self._options["key"] = str(self._client.id)
