@@ -11,8 +11,10 @@ from pydantic.fields import FieldInfo
 
 from rollouts.errors import FieldRefusal, Refusal
 from rollouts.home import local_models
+from rollouts.masking import restored
 from rollouts.settings import Settings, named_by
 from webapp.forms.fields import choice_of, field_for
+from webapp.masking import masker
 from webapp.servers.actions import names_of
 
 _ABSENT = object()
@@ -35,6 +37,14 @@ class Section:
 def _is_changed(bound: forms.BoundField) -> bool:
     shown, usual = bound.value(), bound.field.prepare_value(bound.field.initial)
     return ("" if shown is None else str(shown)) != ("" if usual is None else str(usual))
+
+
+def _masked(made: forms.Field, name: str, value: Any) -> Any:
+    """The value to show. The field gives back the secret for each mask that is left in it."""
+    if (shown := masker().settings({name: value})[name]) != value:
+        clean = made.clean
+        made.clean = lambda typed: restored({name: clean(typed)}, {name: value})[name]  # type: ignore[assignment,method-assign]
+    return shown
 
 
 def summary_of(settings: type[Settings]) -> str:
@@ -62,7 +72,7 @@ class SettingsForm(forms.Form):
     def add_field(self, key: str, made: forms.Field) -> forms.BoundField:
         self.fields[key] = made
         if (value := self.given(key, _ABSENT)) is not _ABSENT:
-            self.initial.setdefault(key, value)
+            self.initial.setdefault(key, _masked(made, key.rpartition(".")[2], value))
         return self[key]
 
     def make_field(self, key: str, info: FieldInfo) -> forms.Field:

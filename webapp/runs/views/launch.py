@@ -9,7 +9,6 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 
 from rollouts import registry
 from rollouts.errors import FieldRefusal, Refusal
-from rollouts.masking import restored
 from rollouts.settings import columns_of
 from trainer import presets
 from trainer.config import RunConfig
@@ -20,7 +19,6 @@ from webapp.datasets.picker import Picker, forget_outdated_mappings, keep_new_da
 from webapp.jobs.models import Status
 from webapp.judges import tallies
 from webapp.judges.references import as_references, expanded
-from webapp.masking import masker
 from webapp.runs import drafts, launching
 from webapp.runs.forms import LaunchForm, with_environment
 from webapp.runs.lineage import config_to_fork
@@ -105,14 +103,6 @@ def launch_form(
     context: dict[str, Any],
     kind: type[LaunchForm] = LaunchForm,
 ) -> HttpResponse:
-    given, values = values, masker().settings(dict(values))
-
-    def start_unmasked(typed: dict[str, Any], **options: Any) -> Run:
-        return start(restored(typed, given), **options)
-
-    def check(typed: Mapping[str, Any]) -> None:
-        launching.check(project, request.user, kind.parse(expanded(project, restored(dict(typed), given))))
-
     if request.method == "GET":
         shown = with_environment(values, request.GET.get("environment"))
         return _page(request, project, kind(project, shown), context)
@@ -129,12 +119,14 @@ def launch_form(
     if "picker" in data:
         return _picker(request, form, str(data["picker"]))
     options = {"trial": True} if form.can_be_tried and "try" in data else {}
-    if run := _started(form, partial(start_unmasked, **options)):
+    if run := _started(form, partial(start, **options)):
         if run.kind != Run.Kind.TRIAL:
             return redirect(run)
         context |= {"trial": run, "skips_warm_up": form.cleaned_data["warm_up.demonstrations"]}
     else:
-        form.find_other_problems(check)
+        form.find_other_problems(
+            lambda given: launching.check(project, request.user, kind.parse(expanded(project, given)))
+        )
     return _page(request, project, form, context)
 
 
