@@ -32,7 +32,7 @@ from rollouts.importing.json_items import json_items
 from rollouts.importing.survey import surveyed
 from rollouts.judging import verdicts
 from rollouts.judging.evidence import locate
-from rollouts.maths import choices, numerals
+from rollouts.maths import choices, numerals, units
 from rollouts.maths.answers import stated_answers
 from rollouts.suite import read_suite
 from tests.support.transcripts import DETECTORS, call, transcript
@@ -190,7 +190,8 @@ def maths(text):
     for given in sorted(stated)[:1]:
         assert choices.letter_in(given, ["3", "4"]) in ("A", "B", None)
         numerals.left_unworked(tidy := numerals.tidied(given), "6")
-        numerals.far_apart(tidy, "6")
+        numerals.number_in(tidy)
+        units.has_words(units.quantity_in(tidy, letters=True).value)
 
 
 def shell(text):

@@ -11,6 +11,7 @@ from uuid import uuid4
 from rollouts.episode import Group
 from rollouts.evaluating.results import Outcome, outcomes_in, results_of
 from rollouts.formats import run_file
+from rollouts.masking import mask_settings
 from trainer import events
 
 
@@ -23,7 +24,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         self._body: IO[bytes] = gzip.open(self._draft, "wb")  # type: ignore[assignment]  # noqa: SIM115
         self.outcomes: list[Outcome] = []
         self._header: dict[str, Any] = {"id": uuid4(), "name": name[-200:], "status": "cancelled"}
-        self._header |= {"config": assignment.config.stored(), "created_at": datetime.now(UTC)}
+        self._header |= {"config": mask_settings(assignment.config.stored()), "created_at": datetime.now(UTC)}
 
     def hear(self, event: events.Event) -> None:
         match event:

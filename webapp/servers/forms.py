@@ -21,7 +21,7 @@ class ServerForm(SettingsForm):
     """It has no field for a command: only someone at this machine's shell may choose what runs on it."""
 
     def __init__(self, server: Server, data: QueryDict | None = None) -> None:
-        super().__init__(server.settings or {}, data)
+        super().__init__(server.shown, data)
         if server.pk is None:
             self.add_field("name", forms.CharField(help_text="What configs call it: one word."))
         self.add_settings(ON_THE_PAGE[server.kind], without=("command", "variables"))
