@@ -1,16 +1,18 @@
 """What pages and the API both hand out as files. Each is sent as it is made."""
 
+import io
 import tarfile
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from django.db.models import QuerySet
 from django.http import Http404, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
 from django.utils.text import slugify
 
-from trainer.manifest import OPTIMIZER, REFERENCE
+from rollouts.masking import mask_json
+from trainer.manifest import MANIFEST, OPTIMIZER, REFERENCE
 from webapp.accounts.models import Project, User
 from webapp.audit.actions import record
 from webapp.review.blinding import check_unhidden, reveal_shown, unhidden
@@ -68,6 +70,11 @@ def _tar(saved: Checkpoint, sizes: dict[str, int], name: str) -> Iterator[bytes]
     """All are opened first: the run may delete an old checkpoint while it is being sent."""
     with ExitStack() as stack:
         files = {path: stack.enter_context(storage().open(f"{key_of(saved)}/{path}")) for path in sizes}
+        if MANIFEST in files:  # it holds the run's config
+            manifest = files[MANIFEST].read()
+            with suppress(ValueError):
+                manifest = mask_json(manifest)
+            files[MANIFEST], sizes = io.BytesIO(manifest), sizes | {MANIFEST: len(manifest)}
         for path, file in files.items():
             member = tarfile.TarInfo(f"{name}/{path}")
             member.size, member.mtime = sizes[path], int(saved.created_at.timestamp())
