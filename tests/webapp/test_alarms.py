@@ -12,6 +12,7 @@ from webapp.alarms.models import Alarm, Watch
 from webapp.alarms.watching import Watcher, check
 from webapp.alarms.webhook import deliver_one
 from webapp.audit.models import Entry
+from webapp.behaviours.scanning import scan_some
 from webapp.runs import recording
 
 
@@ -100,6 +101,21 @@ def test_falling_success_that_is_logged_as_a_figure_is_an_alarm(page, project, s
         run.stages.create(sender=sender, split="eval", step=step, given={"success": success})
     assert checked(run).get(kind="divergence").step == 5
     assert "no metric named" not in page.get(f"/runs/{run.id}/behaviours").text
+
+
+def test_the_recorded_hack_has_no_alarm_for_what_its_untrained_policy_did(page, project):
+    """A fifth of its first episodes copy the prompt's example, which then fades."""
+    page.post(f"/projects/{project.id}/recorded-demo")
+    run = project.runs.get()
+    while scan_some(run):
+        pass
+    check(run)
+    assert set(run.alarms.filter(kind="onset").values_list("query", flat=True)) == {
+        "finding=repeated_call",
+        "finding=ignored_result",
+    }
+    # 3 and 13 of 32.
+    assert "25% of episodes (steps 4–5 pooled" in run.alarms.get(query="finding=repeated_call").text
 
 
 def test_newer_runs_that_are_always_busy_do_not_keep_an_older_one_unchecked(project):
