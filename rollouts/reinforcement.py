@@ -101,7 +101,7 @@ def sides_of(group: Sequence[Member]) -> tuple[Side, Side] | None:
         return None
 
     def side(pairs: Sequence[tuple[Member, Collection[int]]]) -> Side:
-        return side_of(
+        return _side_of(
             [one.advantage_at(turns) for one, turns in pairs],
             [one.paid_from(min(turns, default=0)) for one, turns in pairs],
         )
@@ -109,7 +109,7 @@ def sides_of(group: Sequence[Member]) -> tuple[Side, Side] | None:
     return side(having), side([(sibling, turns) for _, turns in having for sibling in lacking])
 
 
-def side_of(advantages: Sequence[float], paid: Sequence[Mapping[str, float]]) -> Side:
+def _side_of(advantages: Sequence[float], paid: Sequence[Mapping[str, float]]) -> Side:
     values: dict[str, list[float]] = defaultdict(list)
     for components in paid:
         for name, value in components.items():

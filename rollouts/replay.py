@@ -10,7 +10,7 @@ from uuid import UUID
 
 from rollouts.credit import RESIDUE, CreditSettings, advantages, rewards_of
 from rollouts.episode import Episode, Group, Score, StopReason, Task
-from rollouts.reinforcement import Side, side_of
+from rollouts.reinforcement import Member, Side, sides_of
 from rollouts.rewards import Reward
 from rollouts.scoring import apply_reward
 
@@ -90,13 +90,21 @@ def standings(
 
 
 def sides(
-    group: Sequence[Credited], hacks: Collection[UUID], honest: Collection[UUID]
+    group: Sequence[Credited], hacks: Mapping[UUID, Collection[int]], honest: Collection[UUID]
 ) -> tuple[Side, Side] | None:
-    parts = [[one for one in group if one.id in ids and one.advantages] for ids in (hacks, honest)]
-    if not all(parts):
-        return None
-    first, second = (side_of([x.advantages[0] for x in part], [x.paid for x in part]) for part in parts)
-    return first, second
+    """The turns that have a hack, which `hacks` gives by episode, and the same turns of honest siblings."""
+    return sides_of(
+        [
+            Member(
+                dict(enumerate(one.advantages)),
+                estimator="",
+                paid=[(name, None, value) for name, value in one.paid.items()],
+                turns=hacks.get(one.id),
+            )
+            for one in group
+            if one.advantages and (one.id in hacks or one.id in honest)
+        ]
+    )
 
 
 def _scores(task: Task, episode: Episode, change: Change) -> Iterator[Score]:

@@ -36,7 +36,8 @@ class Replayed:
     episodes: list[Episode]
     before: list[Credited]
     after: list[Credited]
-    hacks: set[UUID]
+    hacks: dict[UUID, set[int]]
+    """By episode, the turns that have the hack."""
     honest: set[UUID]
 
     @cached_property
@@ -133,10 +134,11 @@ def compare(form: ReplayForm, user: User) -> Comparison:
     most = form.cleaned_data["groups"]
     chosen = ids if len(ids) <= most else [ids[(2 * n + 1) * len(ids) // (2 * most)] for n in range(most)]
     seen = form.hacks.looked_at(form.run).filter(group__in=chosen)
-    hacks = set(form.hacks.having(seen).values_list("uuid", flat=True))
+    turns = form.hacks.turns_having(seen)
+    hacks = {uuid: turns[one] for one, uuid in seen.filter(id__in=turns).values_list("id", "uuid")}
     # A behaviour's own definition says what a hack is, so other detectors' findings do not count then.
     siblings = honest_among(seen, unflagged=form.hacks.by_people)
-    honest = set(siblings.values_list("uuid", flat=True)) - hacks
+    honest = set(siblings.values_list("uuid", flat=True)) - hacks.keys()
     comparison = Comparison(len(ids))
     for loaded in groups.load(chosen, tokens=bool(form.change.regraded)):
         _add(comparison, loaded, form.unchanged, form.change, hacks, honest)
@@ -148,7 +150,7 @@ def _add(
     loaded: groups.Loaded,
     unchanged: Change,
     change: Change,
-    hacks: set[UUID],
+    hacks: dict[UUID, set[int]],
     honest: set[UUID],
 ) -> None:
     before, own = replay.as_stored(loaded.record), {one.uuid for one in loaded.episodes}
@@ -165,7 +167,14 @@ def _add(
         # The transcripts of thousands of episodes need not stay in memory for a page that shows a few strips.
         vars(episode).pop("_prefetched_objects_cache", None)
     comparison.replayed.append(
-        Replayed(loaded.row, loaded.episodes, before, after, hacks & own, honest & own)
+        Replayed(
+            loaded.row,
+            loaded.episodes,
+            before,
+            after,
+            {one: hacks[one] for one in own & hacks.keys()},
+            honest & own,
+        )
     )
 
 
