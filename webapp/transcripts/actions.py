@@ -1,6 +1,6 @@
 """Changes to stored episodes other than growing them, which is `ingest`'s."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from uuid import UUID
 
 from django.db import transaction
@@ -16,7 +16,7 @@ from webapp.cleaning import clean_text
 from webapp.live.actions import announce
 from webapp.runs.models import Run
 from webapp.transcripts.ingest import ingest, sealed
-from webapp.transcripts.models import Episode, Group, SavedFilter
+from webapp.transcripts.models import Advantage, Episode, Group, SavedFilter
 
 _DELETE_BATCH = 2000
 _API = "API, by "
@@ -82,6 +82,13 @@ def add_scores(episode: Episode, user: User, scores: Sequence[records.Score]) ->
     stamped = [one.model_copy(update={"version": version, "source": _API + user.username}) for one in scores]
     ingest(episode.run, episodes=[records.Episode(id=episode.uuid, scores=stamped)])
     return [score.as_record() for score in earlier.filter(version=version).order_by("id")]
+
+
+def drop_advantages(episodes: Iterable[UUID], **conditions: str) -> None:
+    """Make way for new advantages, since ingest only adds."""
+    # Looked up first: as a join in the DELETE, it takes minutes if the tables' statistics are stale.
+    ids = list(Episode.objects.filter(uuid__in=episodes).values_list("id", flat=True))
+    Advantage.objects.filter(episode__in=ids, **conditions).delete()
 
 
 def delete_episodes(run: Run) -> None:

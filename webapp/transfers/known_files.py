@@ -16,8 +16,7 @@ from webapp.alarms.actions import withdraw
 from webapp.cleaning import clean_text
 from webapp.runs.models import Run
 from webapp.runs.recording import keep_superseded, set_aside_figures
-from webapp.transcripts.actions import supersede_episodes
-from webapp.transcripts.models import Advantage
+from webapp.transcripts.actions import drop_advantages, supersede_episodes
 from webapp.transfers.models import ImportedFile
 from webapp.transfers.unchanged import unchanged
 
@@ -89,7 +88,7 @@ def _rewrite(
     row.rewrites, row.kept = replaced.rewrites + 1, {str(n): str(one) for n, one in kept.items()}
     replaced.delete()
     # They are stored again with the file, which may give other ones.
-    Advantage.objects.filter(episode__uuid__in=kept.values()).delete()
+    drop_advantages(kept.values())
     gone = list(set(earlier) - set(kept.values()))
     lost = set(run.episodes.filter(uuid__in=gone, superseded=False).values_list("split", "step"))
     supersede_episodes(run, gone)

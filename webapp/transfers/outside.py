@@ -13,8 +13,8 @@ from webapp.cleaning import clean_json, clean_text
 from webapp.jobs.models import Status
 from webapp.runs.actions import MAX_NAME
 from webapp.runs.models import Eval, Run, Step
+from webapp.transcripts.actions import drop_advantages
 from webapp.transcripts.ingest import ingest
-from webapp.transcripts.models import Advantage
 from webapp.transfers import known_files
 from webapp.transfers.models import ImportedFile, Provenance
 from webapp.transfers.placing import placed
@@ -115,7 +115,7 @@ def _store_batch(run: Run, row: ImportedFile, entries: Sequence[Entry], credit: 
     groups, alone = placed(entries, credit, lambda key: uuid5(run.id, ascii((*key, row.rewrites))))
     if run.episode_count:  # what was concluded from a part of a group may no longer hold
         ids = [entry.episode.id for entry in entries]
-        Advantage.objects.filter(episode__uuid__in=ids, origin="computed").delete()
+        drop_advantages(ids, origin="computed")
         run.groups.filter(uuid__in=[group.id for group in groups]).update(trained=None)
     ingest(run, groups, alone)
 

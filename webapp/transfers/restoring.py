@@ -29,9 +29,9 @@ from webapp.review.actions import mirror
 from webapp.review.settling import conclude
 from webapp.runs.configs import as_toml
 from webapp.runs.models import Eval, Run, Step, SupersededStep
-from webapp.transcripts.actions import set_superseded
+from webapp.transcripts.actions import drop_advantages, set_superseded
 from webapp.transcripts.ingest import ingest
-from webapp.transcripts.models import Advantage, Episode, Task
+from webapp.transcripts.models import Episode, Task
 from webapp.transfers import copies, queues
 from webapp.transfers.annotations import in_order, merge_annotation
 from webapp.transfers.merging import Merge
@@ -238,9 +238,9 @@ def _store(merge: Merge, lines: Sequence[run_file.EpisodeLine]) -> dict[int, flo
         lines = [line for line in lines if line.episode.id not in known]
     if not lines:
         return {}
-    # An advantage is worked out again when its group grows, and ingest only adds.
+    # An advantage is worked out again when its group grows.
     credited = [one.episode.id for one in lines if one.episode.advantages and one.episode.id in known]
-    Advantage.objects.filter(episode__uuid__in=credited).delete()
+    drop_advantages(credited)
     ingest(run, [one.group for one in lines if one.group], [one.episode for one in lines if not one.group])
     rows = run.episodes.only("id", "uuid", "project", "run", "task").in_bulk(ids, field_name="uuid")
     stored = [(rows[line.episode.id], line) for line in lines]
