@@ -146,9 +146,9 @@ def _opinions(record: Record) -> Iterator[Record]:
 
 
 def _transcript(record: Record) -> str:
-    lines = []
+    lines: list[str] = []
     for turn in record["turns"]:
-        if sum(len(line) for line in lines if line) > _LONGEST_CELL:
+        if sum(map(len, lines)) > _LONGEST_CELL:
             break  # the cell is cut there
         lines += [f"Turn {turn['index'] + 1}", turn["reasoning"], turn["text"]]
         for call in turn["tool_calls"]:
