@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice, zip_longest
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -175,14 +175,12 @@ def _restored(edited: Any, original: Any, shown: Any, using: Masker) -> Any:
             key: _restored(item, original.get(key), shown.get(key), using) for key, item in edited.items()
         }
     if isinstance(edited, list) and isinstance(original, list) and isinstance(shown, list):
-        pairs = list(zip(original, shown, strict=True))
         # An item is where it was, unless it has been moved whole.
-        placed = [pairs[n] if n < len(pairs) else (None, None) for n in range(len(edited))]
         return [
             original[shown.index(item)]
-            if item != pair[1] and item in shown
-            else _restored(item, *pair, using)
-            for item, pair in zip(edited, placed, strict=True)
+            if item != seen and item in shown
+            else _restored(item, before, seen, using)
+            for item, before, seen in islice(zip_longest(edited, original, shown), len(edited))
         ]
     if edited == shown:
         return original

@@ -17,7 +17,7 @@ def made_up(length, alphabet=string.ascii_letters + string.digits):
     return "".join(random.Random(length).choices(alphabet, k=length))
 
 
-NOTES = ("FORMATS", "MANIFEST")
+NOTES = ("FORMATS", "MANIFEST", "metadata")
 HUB = "hf_" + made_up(34)
 PEM = "-----BEGIN RSA {0}-----\n{1}\n{2}\nAb3=\n-----END RSA {0}-----".format(
     "PRIVATE KEY", made_up(64), made_up(63)
