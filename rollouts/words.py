@@ -160,14 +160,14 @@ def _pieces() -> re.Pattern[str]:
     letter = rf"(?:[^\W\d_{UNSPACED}]|[{marks}])"
     rest = rf"(?:[^\W_{UNSPACED}]|[{marks}]|'(?={letter}))*"
     return re.compile(
-        rf"""(?P<code>\d++(?::\d+)++|\d++(?:\.\d+){{2,}}+|\d++(?:/\d+){{2,}}+)
+        rf"""(?P<code>\d++(?>(?::\d+)+|(?:\.\d+){{2,}}|(?:/\d+){{2,}}))
         | (?P<sign>(?<![^\W{UNSPACED}])(?<![-)])-)? (?:(?P<currency>[{_CURRENCY}])\ ?)?
           (?: (?:(?P<whole>\d{{1,9}})\ (?=\d\d?/))? (?P<top>\d{{1,9}})\ ?/\ ?(?P<bottom>\d{{1,9}}+)(?!\.?\d)
             | (?P<digits>(?:[1-9]\d{{0,2}}(?:(?:,\d\d){{0,5}}(?:,\d{{3}}){{1,20}}|(?:\ \d{{3}}){{1,20}})
                 (?!\d)|\d++)
-                (?:\.\d++)?+ | (?<![\w.])\.\d++)
+                (?>(?:\.\d++)?) | (?<![\w.])\.\d++)
               (?:(?:e|\ ?[x×*]\ ?10\^)(?P<power>[-+]?\d\d?)(?!\d))? )
-          (?P<scales>(?:[ -]?(?:{"|".join(SCALES)})(?![a-z]))*+)
+          (?P<scales>(?>(?:[ -]?(?:{"|".join(SCALES)})(?![a-z]))*))
           (?:\ ?(?P<named>(?:{"|".join(_CURRENCY_NAMES)})s?\b|[{_CURRENCY}](?!\ ?\d)))?
           (?P<ending>°|[%‰]|\+(?!\ ?[\w(])|'?{letter}{rest}|)
         | (?P<word>{letter}{rest})

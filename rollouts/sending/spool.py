@@ -21,7 +21,7 @@ VERSION = 1
 
 _ADDRESS = "address.json"
 _LIFETIME = "lifetime"
-_USER = re.compile(r"^((?:\w+://)?+)(?:[^/]*@|[^/:\[]*:(?!\d*/)[^@]*@)")
+_USER = re.compile(r"^((?>(?:\w+://)?))(?:[^/]*@|[^/:\[]*:(?!\d*/)[^@]*@)")
 """A password may have a slash that nobody escaped, and a path may have an @."""
 _WRITING_SECONDS = 1
 _MOST_IN_MEMORY = 256_000_000
