@@ -63,7 +63,7 @@ class _Masked:
         return name, f"django.db.models.{plain}", arguments, options
 
 
-class MaskedText(_Masked, models.TextField):  # type: ignore[type-arg]
+class MaskedText(_Masked, models.TextField):
     def from_db_value(self, value: str | None, *_: Any) -> str | None:
         return value and masker().text(value)
 

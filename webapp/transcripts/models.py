@@ -160,7 +160,8 @@ class ToolCall(models.Model):
     position = models.IntegerField()
     name = TranscriptText(blank=True)
     arguments = TranscriptText(blank=True)
-    result = TranscriptText(null=True)  # a call that was never answered is not an empty result
+    # A call that was never answered is not an empty result.
+    result = TranscriptText(null=True)  # type: ignore[misc]
     error = models.BooleanField(default=False)
 
     class Meta:
