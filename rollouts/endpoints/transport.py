@@ -1,5 +1,6 @@
 """The HTTP client that both SDKs send through, and the thread on which their requests can be cut short."""
 
+import atexit
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -73,6 +74,9 @@ class Transport:
         self._resources = contextlib.ExitStack()
         self._portal = self._resources.enter_context(start_blocking_portal())
         self._resources.callback(self._portal.call, http.aclose)
+        # Left to the interpreter's last collection, the portal would wait for ever on its ended thread.
+        atexit.register(self.close)
+        self._resources.callback(atexit.unregister, self.close)
 
     def run(
         self, request: Callable[[], Awaitable[httpx2.Response]], on_silence: Callable[[float], None]

@@ -2,7 +2,7 @@
 
 import json
 
-import httpx
+import httpx2
 import pyarrow
 import pytest
 
@@ -10,7 +10,7 @@ from rollouts.credit import CreditSettings, Rewards, advantages
 from rollouts.datasets import table
 from rollouts.datasets.files import read_table
 from rollouts.dialects.native import NATIVE_DIALECTS
-from rollouts.endpoints import Unanswered
+from rollouts.endpoints import Prompt, Unanswered
 from rollouts.episode import Episode, Task
 from rollouts.errors import Refusal
 from rollouts.formats import Source
@@ -118,8 +118,9 @@ def test_a_run_files_nan_is_no_part_of_its_reward_sum():
 @pytest.mark.parametrize("tokens", [-1, 10**400], ids=["negative", "huge"])
 def test_a_reply_cannot_upset_the_spending_cap_with_its_usage(tokens):
     answer = {"choices": [{"message": {"content": "a"}}], "usage": {"prompt_tokens": tokens}}
+    client = oracles._clients()[0]
     with pytest.raises(Unanswered, match="not in the openai format"):
-        oracles.CLIENTS[0]._read(httpx.Response(200, json=answer))
+        client._read(httpx2.Response(200, json=answer), client._prepared(Prompt("", "Well?", 20)))
 
 
 def test_a_grade_whose_square_would_overflow_is_a_failed_score():

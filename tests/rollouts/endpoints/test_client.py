@@ -110,6 +110,15 @@ def test_commands_and_pages_load_without_the_sdks():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+def test_a_program_that_never_closes_its_client_still_ends():
+    code = (
+        "from rollouts.endpoints import Endpoint, client\n"
+        "endpoint = Endpoint(api='openai', url='http://127.0.0.1', model='m', input_price=0, output_price=0)\n"
+        "kept = client.EndpointClient(endpoint)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
 @both
 def test_a_failed_try_is_told_before_the_next_is_made(provider, connect, api):
     heard = []
