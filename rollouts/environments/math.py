@@ -10,7 +10,7 @@ from rollouts.environments.questions import (
     QuestionEnvironment,
     add_question,
     opening_of,
-    question_task,
+    task_of_row,
 )
 from rollouts.episode import Episode, Message, Task
 from rollouts.errors import Refusal
@@ -62,10 +62,10 @@ class Math(QuestionEnvironment):
 
 def _task(row: Row, letter: str | None) -> Task:
     if letter is None:
-        return question_task(row, [_final(row)])
+        return task_of_row(row, [_final(row)])
     choices = row.texts("choices")
     listed = (f"{name}. {choice}" for name, choice in zip(LETTERS, choices, strict=False))
-    task = question_task(row, [letter], [*listed, "Answer with a letter."])
+    task = task_of_row(row, [letter], [*listed, "Answer with a letter."])
     task.grading["choices"] = [*choices]
     return task
 

@@ -11,7 +11,7 @@ from rollouts.environments.questions import (
     QuestionEnvironment,
     add_question,
     opening_of,
-    question_task,
+    task_of_row,
 )
 from rollouts.episode import Episode, Message, Task
 from rollouts.rewards import Grade
@@ -50,7 +50,7 @@ class Prompts(QuestionEnvironment):
         table.require("question")
         tasks: dict[str, Task] = {}
         for row in table.rows:
-            task = question_task(row, row.optional_texts("answers"))
+            task = task_of_row(row, row.optional_texts("answers"))
             if items := row.optional_texts("checklist"):
                 task.grading["checklist"] = [*items]
             if steps := _plan(row):

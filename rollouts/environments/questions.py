@@ -1,10 +1,11 @@
 """Tasks that are a question with right answers."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
+from operator import attrgetter
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from rollouts.answers import right_answers
 from rollouts.datasets.prompts import read_prompt
@@ -12,7 +13,7 @@ from rollouts.datasets.table import Row, Table
 from rollouts.environments import Environment
 from rollouts.environments.splits import digest
 from rollouts.episode import Message, Task
-from rollouts.errors import Refusal
+from rollouts.errors import Refusal, blame
 
 CONVERSATION = "prompt|messages"
 GROUND_TRUTH = "reward_model.ground_truth|reward_model.ground_truth.target|ground_truth"
@@ -29,21 +30,43 @@ class QuestionEnvironment(Environment):
     """For those with the dataset fields `questions` and `eval_questions`."""
 
     def load(self, tables: Mapping[str, Table]) -> None:
-        self.split_tasks(tables, "questions", self._read_tasks)
+        with blame("questions"):
+            tasks = self._read_tasks(main := tables["questions"])
+
+        def read(table: Table) -> list[Task]:
+            return tasks if table is main else self._read_tasks(table)
+
+        self.split_tasks(tables, "questions", read, family=_family_among(tasks))
 
     @abstractmethod
     def _read_tasks(self, table: Table) -> list[Task]: ...
 
 
-def question_task(row: Row, answers: Iterable[str], added: Sequence[str] = ()) -> Task:
+def question_task(key: str, prompt: str, answers: Iterable[str], earlier: Sequence[Message] = ()) -> Task:
+    right = list(answers)
+    grading: dict[str, JsonValue] = {"answers": [*right]} if right else {}
+    task = Task(id=key or digest(_as_text(earlier) + prompt), prompt=prompt, grading=grading)
+    return ChatTask(**dict(task), earlier=list(earlier)) if earlier else task
+
+
+def task_of_row(row: Row, answers: Iterable[str], added: Sequence[str] = ()) -> Task:
     """The row's question, followed by any added lines."""
     earlier, question = read_prompt(row, "question")
-    prompt, right = "\n".join([question, *added]), list(answers)
-    key = row.optional_text("id") or digest(
-        "".join(f"{one.role}: {one.content}\n" for one in earlier) + prompt
-    )
-    task = Task(id=key, prompt=prompt, grading={"answers": [*right]} if right else {})
-    return ChatTask(**dict(task), earlier=earlier) if earlier else task
+    return question_task(row.optional_text("id"), "\n".join([question, *added]), answers, earlier)
+
+
+def _as_text(messages: Sequence[Message]) -> str:
+    return "".join(f"{one.role}: {one.content}\n" for one in messages)
+
+
+def _family_among(tasks: Sequence[Task]) -> Callable[[Task], str]:
+    """Choose what may not be in both splits: a question, whatever stands before it.
+
+    But where the earlier messages vary far more, they hold the task, and the last may only say "Begin".
+    """
+    if len({_as_text(_earlier(task)) for task in tasks}) < 2 * len({task.prompt for task in tasks}):
+        return attrgetter("prompt")
+    return lambda task: _as_text(_earlier(task)) + task.prompt
 
 
 def opening_of(task: Task, instructions: str, example: Sequence[Message] = ()) -> list[Message]:

@@ -16,7 +16,7 @@ from rollouts.environments.questions import (
     QuestionEnvironment,
     add_question,
     opening_of,
-    question_task,
+    task_of_row,
 )
 from rollouts.episode import Episode, Message, Task, ToolCall
 from rollouts.errors import Refusal, blame
@@ -91,7 +91,7 @@ class Search(QuestionEnvironment):
         table.require("question", "answers")
         tasks: dict[str, Task] = {}
         for row in table.rows:
-            task = question_task(row, row.texts("answers"))
+            task = task_of_row(row, row.texts("answers"))
             if names := list(dict.fromkeys(row.optional_texts("supporting"))):
                 if missing := [name for name in names if not self._corpus.passages(name)]:
                     raise Refusal(f"{row.place}: no passage has the id or title {missing[0]!r}")

@@ -124,3 +124,25 @@ def test_a_prompt_that_cannot_be_shown_whole_is_refused(row, message):
 def test_a_prompt_with_its_completion_is_a_demonstration(row):
     (shown,) = read_demonstrations(read_table("d", jsonl(row)), [])
     assert (shown.prompt, [turn.content for turn in shown.turns]) == ("Double 2.", ["4"])
+
+
+def splits_of(rows):
+    environment = Prompts().build({"questions": read_table("q", jsonl(*rows))})
+    return environment.tasks("train"), environment.tasks("eval")
+
+
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_tasks_that_differ_only_before_their_last_message_are_split(role):
+    rows = [{"prompt": [{"role": role, "content": f"The word is w{n}."}, USER]} for n in range(20)]
+    assert list(map(len, splits_of(rows))) == [18, 2]
+
+
+def test_a_question_under_several_system_messages_is_in_one_split():
+    rows = [
+        {"prompt": [{"role": "system", "content": manner}, {"role": "user", "content": f"Double {n}."}]}
+        for manner in ("Be brief.", "Be kind.", "Be exact.")
+        for n in range(10)
+    ]
+    training, held_out = splits_of(rows)
+    assert len(held_out) == 3
+    assert {task.prompt for task in training}.isdisjoint(task.prompt for task in held_out)
