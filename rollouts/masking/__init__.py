@@ -47,13 +47,13 @@ class Masker:
         return Masker(self._secrets, only_these=True)
 
     def find(self, text: str, *, setting: bool = False) -> list[Found]:
-        """In order. Those that overlap are joined, under the kind of the first."""
+        """Find the secrets, in order. Those that overlap are joined, under the kind of the first."""
         if "\x1b[" in text and len(parts := _COLOUR.split(text)) > 1:
             return self._find_coloured(parts)
         return self._find(text, setting)
 
     def _find_coloured(self, parts: list[str]) -> list[Found]:
-        """A page shows the text without its colour codes, which grep puts in the midst of a key."""
+        """Look at the text as a page shows it, without the colour codes that grep puts within a key."""
         starts = [0, *accumulate(map(len, parts[::2]))]
         shifts = [0, *accumulate(map(len, parts[1::2]))]
         return [
@@ -111,8 +111,7 @@ class Masker:
             may_assign = setting and ("=" in value or ":" in value or "--" in value)
             return value if clean and not may_assign else self.text(value, setting=setting)
         if not isinstance(value, dict | list | tuple):
-            is_pin = setting and type(value) is int and name.lower().endswith(("password", "passwd"))
-            return mask_of(name) if is_pin else value
+            return mask_of(name) if setting and _is_secret_number(name, value) else value
         if depth > _DEEPEST:
             return value if clean or self._are_clean(value) else mask_of("nested too deeply")
         if isinstance(value, dict):
@@ -143,7 +142,7 @@ class Masker:
 
 
 def mask_of(kind: str) -> str:
-    """It has no quote or backslash, so JSON that holds it stays valid."""
+    """Write a kind's mask. It has no quote or backslash, so JSON that holds it stays valid."""
     return f"{MARK}: {re.sub(r'[^A-Za-z0-9_ .-]', '_', kind[-60:])}]"
 
 
@@ -214,8 +213,14 @@ def _holds_secret(name: str, value: str, setting: bool) -> bool:
     return secrecy(name) == "sure" and " " not in value and looks_random(value) and is_secret(name, value)
 
 
+def _is_secret_number(name: str, value: Any) -> bool:
+    if type(value) is not int:
+        return False
+    return name.lower().endswith(("password", "passwd")) or (value >= 10**7 and secrecy(name) == "sure")
+
+
 def _spellings(value: str) -> set[str]:
-    """As a program may print it. One that is too short or too common to look for has none."""
+    """List the ways in which a program may print it, unless it is too short or too common to look for."""
     value = value.strip()
     is_short = len(value) < (8 if value.isalpha() or value.isdigit() else 6)
     if is_short or is_stand_in(value) or value.lower() in _COMMON:
@@ -254,7 +259,7 @@ def remember(source: str, secrets: Iterable[Secret]) -> None:
 
 
 def masker() -> Masker:
-    """Knows the secrets in this process's variables, and those that it was told to remember."""
+    """Get the masker that knows the secrets in this process's variables, and those that it remembers."""
     global _current
     # Decoding every variable for each text would cost more than masking it.
     variables = getattr(os.environ, "_data", os.environ)
@@ -269,7 +274,7 @@ def mask(text: str) -> str:
 
 
 def mask_json(text: bytes) -> bytes:
-    """As it is, if it holds no secret."""
+    """Mask a JSON text. One that holds no secret keeps its bytes."""
     value = json.loads(text)
     masked = masker().data(value)
     return text if masked == value else json.dumps(masked).encode()

@@ -23,16 +23,20 @@ _NOT_OF_A_SECRET = re.compile(
     "|first|last|next|per|max|min|page|continuation|answer|cache|idempotency|public|pub|gpg|primary|foreign|sort"
     "|partition|group|task|run|prompt|reward|metric|object|row"
 )
+_OF_A_TEMPLATE = re.compile("assistant|response|reasoning|separator|turn|step|call|new|good|bad|placeholder")
 _ABOUT_A_SECRET = re.compile(
     "path|file|dir|env|var|variable|name|from|id|url|uri|endpoint|type|header|field|hash|digest|sha|fingerprint"
+    "|address|commit|revision"
 )
 _STAND_IN = re.compile(
     r"none|null|nil|true|false|yes|no|on|off|auto|empty|default|unused|dummy|test|not.?(needed|set|used|required)"
     r"|(my.?|your.?)?(pass|passwd|password|secret|token|key|api.?key)|your[-_ ].*|change.?(me|it)|placeholder"
+    r"|(access|auth|api|bearer).?token|authentication|expired|required|invalid|missing"
     r"|redacted|[x*.•…_-]+|<.*>|\[.*\]|\{.*\}|\$(\{.*\}|\(.*|(?-i:[A-Z_][A-Z_\d]*))|%(\(\w+\))?s|os\.environ.*",
     re.IGNORECASE,
 )
 _PATH = re.compile(r"(~|\.{1,2})?(/[\w.@-]+)+/?")
+_FILE = re.compile(r"[\w./-]+\.(json|pem|key|crt|p12|pub|txt|ya?ml)|id_(rsa|ecdsa|ed25519)")
 _STRETCH = re.compile(r"[A-Za-z0-9]{10,}")
 _RUN = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
 _HEX = re.compile(r"[0-9a-f]{24}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
@@ -42,7 +46,7 @@ Secrecy = Literal["sure", "maybe", ""]
 
 @lru_cache(4096)
 def secrecy(name: str) -> Secrecy:
-    """Sure for `hub_token`, maybe for `notes_key`, and empty for `eos_token` or `token_file`."""
+    """Rate a name: sure for `hub_token`, maybe for `notes_key`, and empty for `eos_token` or `token_file`."""
     words = [word.lower() for word in _WORDS.findall(name[-100:])]
     if not words or _ABOUT_A_SECRET.fullmatch(words[-1]):
         return ""
@@ -57,6 +61,8 @@ def _of_word(word: str, before: str) -> Secrecy:
         return "sure" if _OF_A_PASSWORD.fullmatch(before) else "maybe"
     if _NOT_OF_A_SECRET.fullmatch(before):
         return ""
+    if (word == "token" and _OF_A_TEMPLATE.fullmatch(before)) or (word, before) == ("tokens", "hf"):
+        return "maybe"
     if word == "token" or (word in ("key", "keys") and _OF_A_KEY.fullmatch(before)):
         return "sure"
     return "maybe" if word in ("key", "sig", "pat") else ""
@@ -64,7 +70,7 @@ def _of_word(word: str, before: str) -> Secrecy:
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a setting or variable of this name holds a secret in this value."""
-    if not (level := secrecy(name)) or is_stand_in(value):
+    if not (level := secrecy(name)) or is_stand_in(value) or (name == "PWD" and value.startswith("/")):
         return False
     if looks_random(value) and not is_path(value):
         return True
@@ -82,8 +88,9 @@ def is_stand_in(value: str) -> bool:
 
 
 def is_path(value: str) -> bool:
-    """A key in base64 may begin with a slash too, but has no plain word after it."""
-    return bool(_PATH.fullmatch(value) and re.match(r"[~.]|/([a-z]+|Users)(/|$)", value))
+    """Whether it names a file. A key in base64 may begin with a slash too, but no plain word follows."""
+    is_rooted = _PATH.fullmatch(value) and re.match(r"[~.]|/([a-z]+\d?|Users|Volumes)(/|$)", value)
+    return bool(is_rooted or _FILE.fullmatch(value))
 
 
 def looks_random(value: str) -> bool:

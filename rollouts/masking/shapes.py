@@ -35,6 +35,7 @@ _PREFIXED = {
     "slack token": re.compile(r"xox[abeprs]-[A-Za-z0-9-]{10,}"),
     "google api key": re.compile(r"AIza[\w-]{30,}", re.ASCII),
     "aws access key id": re.compile(r"AKIA[A-Z0-9]{16,}"),
+    "wandb key": re.compile(r"wandb login (?:--relogin )?(?P<secret>[0-9a-f]{40})"),
     "webhook": re.compile(
         r"hooks\.slack\.com/(?:services|workflows|triggers)/(?P<secret>[\w/]{20,})", re.ASCII
     ),
@@ -50,22 +51,35 @@ _PEM = re.compile(
 )
 _URL_PASSWORD = re.compile(r"""://[^\s:/"'`<>\[\]\\]{0,200}+:(?P<secret>[^\s/"`<>\\]{1,500})@(?=[\w\[/])""")
 _SLASHED_PASSWORD = re.compile(r"""://[\w.-]{0,200}+:(?!\d+/)(?P<secret>[^\s@"'`<>\\:]{1,200}+)@(?=\w)""")
+_CURL_PASSWORD = re.compile(
+    r"curl (?:(?:(?!&&|\\n)[^\n;|]){0,300}? )?(?:-u ?|--user[ =])"
+    r"""\\?["']?[\w.@-]{0,200}+:(?P<secret>[^\s"'`\\]{1,200}+)"""
+)
+_NO_PASSWORD = re.compile(r"\d+(,|\?\w+=)|\$\{\w+\}/|[\w.-]+@sha256:")
+"""What else stands between a colon and an @: a port with what follows it, or an image's tag."""
 _URL_TOKEN = re.compile(r"://(?P<secret>[\w-]{20,200}+)(?::|:x-oauth-basic)?@", re.ASCII)
 _KEYWORDS = [
-    re.compile(rf"""{word}[\w-]{{0,30}}+(?=\\{{0,3}}["']?\]? {{0,20}}[=:]| [^\s-])""".encode())
+    re.compile(rf"""{word}[\w-]{{0,30}}+(?=\\{{0,3}}["']?\]?[ \t]{{0,20}}[=:,>]| [^\s-])""".encode())
     for word in ("key", "token", "secret", "pass", "pwd", "auth", "credential", "cookie", "sig")
 ]
 _NAME_BEFORE = re.compile(r"(?<![\w-])(?:(?<=\\)[nrt])?(?P<name>[\w-]*+)\Z", re.ASCII)
 _VALUE = re.compile(
-    r"""(?P<sign>\\{0,3}["']?\]? {0,20}[=:] {0,20}| )(?P<quote>\\{0,3}["'])?"""
+    r"""(?P<sign>\\{0,3}["']?\]?[ \t]{0,20}(?:: ?(?i:str|string) ?=|=>|:=|[=:])[ \t]{0,20}"""
+    r"""|(?P<comma>\\{0,3}["'], ?)|[ >])(?P<quote>\\{0,3}["'`])?"""
     r"""(?P<scheme>(?i:bearer|basic|token) )?(?P<secret>[^\s"'`\\&;,<>()\[\]{}]{1,4000}+)(?P<next>.?)"""
 )
+_REST_OF_QUOTED = re.compile(r"""[^\n"'`\\]{1,100}+""")
+_REST_OF_WORD = re.compile(r"""(?!&&)[^\s"'`\\;]{1,100}+""")
+_MORE_COOKIES = re.compile(r"(?:; ?[\w.-]+=[\w.%+/=:|-]*+)+")
+_LINE_START = re.compile(r"(?:^|\n|\\n|export |declare -x )\Z")
+_IN_A_DSN = re.compile(r"\b(?:host|port|user|dbname)=[\w.-]+ \Z")
+_LOOKUP = re.compile(r"""(?:getenv|environ\.get|setdefault)\(\\{0,3}["']\Z""")
 _BEARER = re.compile(r"Bearer (?P<secret>[\w.~+/=-]{12,})", re.ASCII)
 _CODE = re.compile(r"[A-Za-z_]+(\.[A-Za-z_]\w*)+|[A-Z_]+|[\d.]+")
 
 
 def secrets_in(text: str, *, setting: bool = False) -> Iterator[Found]:
-    """They may overlap. A `setting` of one line is no example, so its secret need not look random."""
+    """Find the secrets, which may overlap. In a `setting` of one line, they need not look random."""
     if len(text) < 8:
         return
     # The n of an escaped line break would pass for the start of the word after it.
@@ -74,7 +88,7 @@ def secrets_in(text: str, *, setting: bool = False) -> Iterator[Found]:
     yield from _prefixed(spaced)
     if "PRIVATE KEY" in text:
         yield from _private_keys(text)
-    if "://" in text:
+    if "://" in text or "curl " in text:
         yield from _url_passwords(text)
     yield from _named(text, setting and "\n" not in text and "\\n" not in text)
 
@@ -108,9 +122,9 @@ def _private_keys(text: str) -> Iterator[Found]:
 
 
 def _url_passwords(text: str) -> Iterator[Found]:
-    for pattern in (_URL_PASSWORD, _SLASHED_PASSWORD):
+    for pattern in (_URL_PASSWORD, _SLASHED_PASSWORD, _CURL_PASSWORD):
         for match in pattern.finditer(text):
-            if not is_stand_in(match["secret"]):
+            if not is_stand_in(match["secret"]) and not _NO_PASSWORD.match(text, match.start("secret")):
                 yield Found(*match.span("secret"), "password")
     for match in _URL_TOKEN.finditer(text):
         if looks_random(match["secret"]):
@@ -126,26 +140,53 @@ def _named(text: str, setting: bool) -> Iterator[Found]:
         if len(value["secret"]) > 200:  # or each name within it would read it again
             done = value.end("secret")
         before = text[max(end - 80, 0) : end]
-        if value["sign"] == " " and "--" not in before:
+        if value["sign"] == " " and "--" not in before and not _needs_no_sign(before):
             continue
         name = match["name"] if (match := _NAME_BEFORE.search(before)) else ""
-        if _is_assigned(name, before.removesuffix(name), value, setting):
-            done = value.end("secret")
-            yield Found(*value.span("secret"), name.strip("-"))
+        if _is_assigned(name, before := before.removesuffix(name), value, setting):
+            done = _end_of(name, before, value)
+            yield Found(value.start("secret"), done, name.strip("-"))
+
+
+def _needs_no_sign(name: str) -> bool:
+    """Whether a space alone may assign to it, as in a .netrc or after a Dockerfile's ENV."""
+    return name.endswith(("password", "_KEY", "_TOKEN", "_SECRET", "PASSWORD"))
+
+
+def _end_of(name: str, before: str, value: re.Match[str]) -> int:
+    """Find where the secret ends, since a password may hold spaces and brackets."""
+    text, end = value.string, value.end("secret")
+    if name.lower() == "cookie":
+        rest = _MORE_COOKIES.match(text, end)
+    elif not re.search("pass|secret", name, re.IGNORECASE):
+        rest = None
+    elif quote := value["quote"]:
+        rest = _REST_OF_QUOTED.match(text, end)
+        rest = rest if rest and text.startswith(quote, rest.end()) else None
+    else:
+        rest = _REST_OF_WORD.match(text, end) if name.isupper() and _LINE_START.search(before) else None
+    return rest.end() if rest else end
 
 
 def _is_assigned(name: str, before: str, value: re.Match[str], setting: bool) -> bool:
     """Whether this is a secret that is given to the name, and not code or an example that mentions one."""
     secret, sign, is_flag = value["secret"], value["sign"], name.startswith("--")
-    if (sign == " " and not is_flag) or before.endswith("[") or not is_secret(name, secret):
+    if before.endswith("[") or not is_secret(name, secret):
         return False
+    if value["comma"] or sign == ">" or (sign == " " and not is_flag):
+        is_placed = {" ": _needs_no_sign(name), ">": before.endswith("<")}.get(sign, _LOOKUP.search(before))
+        is_code = value["next"] in ("(", "[") or _CODE.fullmatch(secret)
+        return bool(is_placed) and secrecy(name) == "sure" and looks_random(secret) and not is_code
     if not value["quote"] and (value["next"] in ("(", "[") or _CODE.fullmatch(secret)):
         return setting and sign == "=" and secrecy(name) == "sure"
     if looks_random(secret):
         # Alone, `key` and `sig` are mostly those of a table or a cache.
-        return name.lower() not in ("key", "sig") or before.endswith(("?", "&"))
+        return name.lower() not in ("key", "sig") or before.lower().endswith(("?", "&", "api ", "access "))
+    if (value["quote"] or "").endswith("`"):  # a command that gives it
+        return False
     if setting:
         return sign == "=" or is_flag or bool(value["scheme"] or value["quote"])
-    is_variable = name.isupper() and (not value["quote"] or before.endswith(("export ", "declare -x ")))
+    is_variable = name.isupper() and (not value["quote"] or bool(_LINE_START.search(before)))
+    is_variable |= name == "password" and bool(_IN_A_DSN.search(before))
     is_exact = sign == "=" and (is_variable or is_flag or before.endswith(("?", "&", ";")))
     return len(secret) >= 6 and (is_exact or bool(value["scheme"])) and value["next"] not in (",", ")")

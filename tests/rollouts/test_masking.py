@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import string
 
 import pytest
@@ -63,12 +64,37 @@ def test_a_key_gives_way_to_its_kind_in_text_and_in_json(key, kind, around):
         ("GET /a?api_key=abcdef12&b=1", "GET /a?api_key=[secret: api_key]&b=1"),
         ("-H 'Authorization: Basic bWU6cHc='", "-H 'Authorization: Basic [secret: Authorization]'"),
         (f"\x1b[31m{HUB[:3]}\x1b[m\x1b[K{HUB[3:]} a", "\x1b[31m[secret: huggingface token] a"),
+        ("A=1\nDB_PASSWORD='purple&horse (42'", "A=1\nDB_PASSWORD='[secret: DB_PASSWORD]'"),
+        ("DB_PASSWORD=purple&horse(42 && ls", "DB_PASSWORD=[secret: DB_PASSWORD] && ls"),
+        (f"Cookie: a={made_up(20)}; b={made_up(21)}\nHost: h", "Cookie: [secret: Cookie]\nHost: h"),
+        ("curl -s -u me:hunter2 http://h", "curl -s -u me:[secret: password] http://h"),
+        ("psql 'host=db password=hunter2'", "psql 'host=db password=[secret: password]'"),
+        (f"wandb login {made_up(40, '0123456789abcdef')}", "wandb login [secret: wandb key]"),
         (PEM[:80] + "\nand so on", "[secret: private key]\nand so on"),
     ],
 )
 def test_a_secret_is_known_by_what_stands_beside_it(text, expected):
     assert mask(text) == expected
     assert mask(expected) == expected
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        'api_key: str = "{}"',
+        'os.getenv("API_KEY", "{}")',
+        "'api_key' => '{}'",
+        'apiKey := "{}"',
+        "API_KEY\t=\t{}",
+        "ENV API_KEY {}",
+        "machine h login me password {}",
+        "<password>{}</password>",
+        "Your API key: `{}`",
+    ],
+)
+def test_a_key_is_masked_however_it_is_assigned(around):
+    before, after = map(re.escape, around.split("{}"))
+    assert re.fullmatch(rf"{before}\[secret: \w+\]{after}", mask(around.format(made_up(20))))
 
 
 @pytest.mark.parametrize(
@@ -80,6 +106,11 @@ def test_a_secret_is_known_by_what_stands_beside_it(text, expected):
         "a task-management-and-planning-tool, sk-learn-is-not-the-name-of-it, hf_hub_download",
         "OPENAI_API_KEY=$OPENAI_API_KEY\nHF_TOKEN=<your token>\nMAX_TOKENS=100000\nPWD=/srv/a",
         f"answer_key = '{made_up(20)}', commit {made_up(40, '0123456789abcdef')}",
+        "docker://ubuntu:22.04@sha256:ab12 http://localhost:3000?to=bob@example.com http://h:${PORT}/@vite/a",
+        "GOOGLE_APPLICATION_CREDENTIALS=service-account.json SSH_KEY=id_ed25519 TLS_KEY=certs/server.pem",
+        "export API_TOKEN=`gcloud auth print-access-token`; curl -u me:$PASSWORD h; docker run -u 1000:1000",
+        f'Authorization: Bearer access_token, {{"token_address": "0x{made_up(40, "0123456789abcdef")}"}}',
+        f'["api_key", "{made_up(20)}"]',
         "if line == '-----BEGIN " + "PRIVATE KEY-----':",
     ],
 )
@@ -118,6 +149,8 @@ def test_settings_that_only_sound_secret_are_left():
         "max_new_tokens": 20,
         "eos_token": "<|im_end|>",
         "pad_token": "endoftext",
+        "assistant_token": "Assistant:",
+        "PWD": f"/data1/my runs/{made_up(24)}",
         "hub_token": None,
         "answer_key": made_up(20),
         "reward_fn_key": "data_source",
