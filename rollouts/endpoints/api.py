@@ -45,9 +45,8 @@ class Form:
         if "route" not in self.changed:
             rerouted = replace(self, changed=self.changed | {"route"})
             if self.route == "chat" and _WANTS_RESPONSES.search(error):
-                return replace(
-                    rerouted, route="responses"
-                ), "the model needs the Responses API, so that is used"
+                told = "the model needs the Responses API, so that is used"
+                return replace(rerouted, route="responses"), told
             if self.route == "responses" and _WANTS_CHAT.search(error):
                 return replace(rerouted, route="chat"), "the model needs Chat Completions, so that is used"
         if not _NOT_TAKEN.search(error):
@@ -58,10 +57,8 @@ class Form:
         for name, pattern in _DISPENSABLE.items():
             if name in body and re.search(pattern, error, re.IGNORECASE):
                 told = f"the model does not take {name} = {body[name]}, so it samples in its own way"
-                return replace(self, dropped=self.dropped | {name}), "" if name in (
-                    "include",
-                    "store",
-                ) else told
+                is_ours = name in ("include", "store")
+                return replace(self, dropped=self.dropped | {name}), "" if is_ours else told
         return None
 
 

@@ -14,7 +14,9 @@ from rollouts.endpoints import Refused, Rejected, TooLong, Unanswered
 # Providers answer 400 or 429 when the money has run out or the key is wrong too, and then no wait helps.
 _NO_ACCESS = re.compile(
     r"insufficient_quota|enforced_spend_limit_reached|reached your specified .{0,80}usage limits"
-    r"|credit balance|insufficient (balance|credits)|api key not valid|incorrect api key",
+    r"|credit balance|insufficient (balance|credits)|api key not valid|incorrect api key"
+    r"|api key (has )?expired|billing_(hard_limit|not_active)|organization has been (disabled|restricted)"
+    r"|model_decommissioned|location is not supported|budget has been exceeded",
     re.IGNORECASE,
 )
 _TOO_LONG = re.compile(
@@ -30,6 +32,8 @@ _REFUSED = re.compile(
     r"|inappropriate content|violates (safety|usage) guidelines|safety (reasons|system)|guardrail",
     re.IGNORECASE,
 )
+# A filter or a gateway that is down names itself in its error too.
+_OUTAGE = re.compile(r"unavailable|timed? ?out|overloaded|throttl|please wait|connect", re.IGNORECASE)
 _STATUS_OF = {
     "rate_limit": 429,
     "authentication": 401,
@@ -91,13 +95,13 @@ def _classified(status: int, error: Any, headers: Mapping[str, str], key: str, s
         said += "".join(f" {error[name]}" for name in ("code", "type", "details") if error.get(name))[:1000]
     if status in (401, 402, 404) or 300 <= status < 400 or _NO_ACCESS.search(said):
         return FatalError(message)
-    if status == 429:
-        # OpenAI's answer to a prompt that is larger than a whole minute's allowance of tokens.
-        if "Request too large" in said:
-            return TooLong(message)
-    elif _REFUSED.search(said):
+    # OpenAI's answer to a prompt that is larger than a whole minute's allowance of tokens.
+    if status == 413 or (status == 429 and "Request too large" in said):
+        return TooLong(message)
+    is_outage = status in (408, 429, 503, 504, 529) or (status >= 500 and _OUTAGE.search(said))
+    if not is_outage and _REFUSED.search(said):
         return Refused(message)
-    elif status == 413 or _TOO_LONG.search(said):
+    if not is_outage and _TOO_LONG.search(said):
         return TooLong(message)
     if status == 403:
         return FatalError(message)

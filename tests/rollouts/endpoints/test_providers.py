@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rollouts.endpoints import Prompt, Refused, Unanswered
+from rollouts.endpoints.errors import FatalError, RetryableError, error_of
 from rollouts.endpoints.openai import first_form
 from rollouts.endpoints.probe import probe
 from rollouts.episode import Message, ToolCall, ToolDefinition
@@ -290,3 +291,19 @@ def test_a_check_fails_where_a_run_would(provider, replies, cause):
     provider.script(*replies)
     with pytest.raises(Unanswered, match=cause):
         probe(provider.endpoint())
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "kind"),
+    [
+        (503, "The content filter could not be reached.", RetryableError),
+        (500, "Guardrail service timed out", RetryableError),
+        (500, "Too many tokens, please wait before trying again.", RetryableError),
+        (400, "API key expired. Please renew the API key.", FatalError),
+        (400, "This organization has been disabled.", FatalError),
+        (400, "Billing hard limit has been reached (billing_hard_limit_reached)", FatalError),
+        (500, "The prompt violates our content policy.", Refused),
+    ],
+)
+def test_a_providers_own_trouble_is_not_put_down_to_the_prompt(status, message, kind):
+    assert type(error_of(status, json.dumps({"error": {"message": message}}), {}, "")) is kind
