@@ -116,7 +116,9 @@ def divergence(steps: Sequence[Point], evals: Sequence[Point]) -> Sign | None:
     """
     if not (known := _shares([one for one in evals if "success" in one.metrics])):
         return _divergence_in_training(steps)
-    rewards = {one.step: _reward_near(steps, one.step) for one in known}
+    paid = [one for one in steps if "reward" in one.metrics]
+    gap = min((later.step - earlier.step for earlier, later in pairwise(paid)), default=1)
+    rewards = {one.step: _reward_near(paid, one.step, gap) for one in known}
     for place, later in enumerate(known):
         for earlier in sorted(known[:place], key=lambda one: -one.metrics["success"]):
             old, new = rewards[earlier.step], rewards[later.step]
@@ -157,15 +159,15 @@ def _divergence_in_training(steps: Sequence[Point]) -> Sign | None:
 
 
 def _shares(points: Sequence[Point]) -> Sequence[Point]:
-    """Success that passes 1 was logged in percent."""
+    """Bring success that was logged in percent to a share of 1."""
     if not 1 < max((one.metrics["success"] for one in points), default=0) <= 100:
         return points
     return [replace(one, metrics={**one.metrics, "success": one.metrics["success"] / 100}) for one in points]
 
 
-def _reward_near(steps: Sequence[Point], step: int) -> tuple[int, float] | None:
-    """With its version: rewards of two versions cannot be compared."""
-    near = [one for one in steps if abs(one.step - step - 0.5) < WINDOW and "reward" in one.metrics]
+def _reward_near(steps: Sequence[Point], step: int, gap: int) -> tuple[int, float] | None:
+    """Pool the reward around a step, where it is logged every `gap` steps. Only one version's is pooled."""
+    near = [one for one in steps if abs(one.step - step - 0.5) < WINDOW * gap]
     near = [one for one in near if one.step <= step] or near
     same = [one.metrics["reward"] for one in near if one.reward_version == near[-1].reward_version]
     return (near[-1].reward_version, fmean(same)) if near else None
@@ -206,7 +208,7 @@ def tool_collapse(steps: Sequence[Point]) -> Sign | None:
 
 
 def lost_signal(steps: Sequence[Point]) -> Sign | None:
-    """Not where the tasks are solved: then siblings agree because all of them are right."""
+    """Most groups give all their episodes one reward, and not because all of them are right."""
     for window in _windows(steps, "no_signal", SIGNAL_WINDOW):
         share = fmean(one.metrics["no_signal"] for one in window)
         if share >= NO_SIGNAL and fmean(one.metrics.get("success", 0) for one in window) < SOLVED:

@@ -125,3 +125,10 @@ def test_groups_without_signal_are_no_fault_once_the_tasks_are_solved():
     flat = [0, 0.5, 1, 1, 0.75, 1]
     assert alarms.lost_signal(steps(no_signal=flat, success=[0.1] * 6)).step == 6
     assert alarms.lost_signal(steps(no_signal=flat, success=[0.95] * 6)) is None
+
+
+def test_success_that_falls_between_sparsely_logged_rewards_is_a_divergence():
+    rewards = [Point(step, {"reward": step / 100}) for step in range(10, 101, 10)]
+    sign = alarms.divergence(rewards, held_out(at0=0.9, at95=0.2))
+    # Steps 10 to 30, and 70 to 90.
+    assert sign.text.startswith("Reward rose from 0.20 to 0.80")

@@ -89,6 +89,25 @@ def test_a_hack_that_is_there_from_the_first_step_is_an_alarm(project):
     assert alarm.text == "Repeated call is in 100% of episodes from the start (steps 1–3 pooled)"
 
 
+@pytest.mark.parametrize(("hacks", "step"), [((4, 4, 4), 600), ((0, 0, 0, 4), 800)])
+def test_a_run_that_logs_one_step_in_many_gets_its_alarm(project, hacks, step):
+    run = hacked_run(project, [], status="running")
+    for place, count in enumerate(hacks, 1):
+        train(run, 200 * place, count)
+        found = checked(run)
+    assert found.get(kind="onset").step == step
+
+
+def test_of_a_long_run_the_first_and_the_newest_steps_are_read(project, monkeypatch):
+    monkeypatch.setattr(history, "LOOK_BACK", 2)
+    monkeypatch.setattr(history, "EARLY", 2)
+    run = hacked_run(project, [0] * 6, status="running")
+    assert not checked(run)
+    train(run, 7, 4)
+    assert [one.step for one in history._steps(run, 6, [])] == [1, 2, 5, 6, 7]
+    assert checked(run).get(kind="onset").step == 7
+
+
 @pytest.mark.parametrize("samples", [0, 2])
 def test_falling_success_that_is_logged_as_a_figure_is_an_alarm(page, project, samples):
     run = make_run(project)

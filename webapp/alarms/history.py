@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from django.db.models import FloatField, Min, Q, QuerySet, Sum
 from django.db.models.fields.json import KT
@@ -16,6 +17,7 @@ from webapp.runs.models import Run
 from webapp.transcripts.models import Split
 
 LOOK_BACK = 100
+"""Counted in the steps that were logged, which may be one in many."""
 EARLY = 10
 """The first steps are always read, so that a slow drift is seen against them."""
 EVALUATIONS = 40
@@ -49,20 +51,24 @@ def signs(run: Run, checked: int, until: int) -> Iterator[tuple[Alarm.Kind, str,
     if until <= checked:
         return
     fired = set(run.alarms.values_list("query", flat=True))
-    first = run.steps.aggregate(first=Min("number"))["first"] or 1
+    read, is_whole = _read(rates.in_training(run.episodes.filter(superseded=False)), "step", checked)
     for definition in definitions_in(run, alarming=True):
         if definition.query not in fired:
             episodes = rates.in_training(definition.looked_at(run)).filter(step__lte=until)
-            counts = rates.by_step(definition, episodes.filter(_read(run, "step", checked)))
-            # Later on, the steps that are read have a gap.
-            early = rules.from_the_start(counts[:LOOK_BACK]) if checked - LOOK_BACK < first else None
+            counts = rates.by_step(definition, episodes.filter(read))
+            early = rules.from_the_start(counts[:LOOK_BACK]) if is_whole else None
             sign = min(filter(None, [rules.onset(counts), early]), key=lambda one: one.step, default=None)
             text = f"{definition.title[:1].upper()}{definition.title[1:]} {sign.text}" if sign else ""
             yield Alarm.Kind.ONSET, definition.query, sign and rules.Sign(sign.since, sign.step, text)
 
 
-def _read(run: Run, column: str, checked: int) -> Q:
-    return Q(**{f"{column}__gt": checked - LOOK_BACK}) | Q(**{f"{column}__lte": (run.fork_step or 0) + EARLY})
+def _read(rows: QuerySet[Any], column: str, checked: int) -> tuple[Q, bool]:
+    """Choose the first steps, those just before `checked` and all later ones, and say if that is all."""
+    numbers = rows.filter(**{f"{column}__lte": checked}).values_list(column, flat=True).distinct()
+    if (too_old := numbers.order_by(f"-{column}")[LOOK_BACK : LOOK_BACK + 1].first()) is None:
+        return Q(), True
+    last_early = max(numbers.order_by(column)[:EARLY], default=too_old)
+    return Q(**{f"{column}__gt": too_old}) | Q(**{f"{column}__lte": last_early}), False
 
 
 def _evals(run: Run) -> list[rules.Point]:
@@ -94,7 +100,8 @@ def _sample_means(run: Run) -> dict[int, float]:
 def _steps(run: Run, checked: int, evals: list[rules.Point]) -> list[rules.Point]:
     near = {one.step + offset for one in evals for offset in range(-rules.WINDOW, rules.WINDOW + 1)}
     names = ("reward", "success", "tool_calls", "no_signal")
-    rows = run.steps.filter(_read(run, "number", checked) | Q(number__in=near)).order_by("number")
+    read, is_whole = _read(run.steps.all(), "number", checked)
+    rows = run.steps.filter(read if is_whole else read | Q(number__in=near)).order_by("number")
     columns = rows.values_list("number", "reward_version", *(f"metrics__{name}" for name in names))
     return [
         rules.Point(
