@@ -263,9 +263,11 @@ def test_a_trial_shows_every_verdict_of_a_long_episode(page, run, version):
     assert page.get(f"/judging/{job.id}").text.count("It names the town.") == 40
 
 
-def test_imported_scores_of_the_same_name_are_kept_apart_from_a_judges_own(run, user, version, provider):
+def test_imported_scores_of_the_same_name_are_kept_apart_from_a_judges_own(
+    page, run, user, version, provider
+):
     played = episode("Ada", result="Lima")
-    theirs = {"value": 0.25, "turn": 0, "source": "judge"}
+    theirs = {"value": 0.25, "turn": 0, "source": "judge", "judgement": {"model": "other", "prompt": "0"}}
     played.scores += [
         ScoreRecord(name="useful v1", role="audit", **theirs),
         ScoreRecord(name="useful v1/why", role="metric", **theirs),
@@ -280,6 +282,8 @@ def test_imported_scores_of_the_same_name_are_kept_apart_from_a_judges_own(run, 
         "useful v1 (imported)": 0.25,
         "useful v1 (imported)/why": 0.25,
     }
+    shown = page.get(run.episodes.get().get_absolute_url()).text
+    assert set(re.findall(r'/cited/(.*?)"', shown)) == {"useful%20v1/1"}
 
 
 def test_an_edit_that_missed_another_is_shown_the_conflict_and_keeps_its_text(page, version):
