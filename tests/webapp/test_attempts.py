@@ -12,10 +12,13 @@ import pytest
 
 from rollouts.batch import ABANDONED
 from tests.support.chats import chat, verl_lines
+from tests.support.review import reviewed_as
 from tests.support.web import text_of
 from webapp.alarms.watching import check
 from webapp.behaviours.scanning import scan_some
+from webapp.review.consensus import consensus_of
 from webapp.runs import recording
+from webapp.runs.history import changes_in
 from webapp.runs.models import Run
 from webapp.transfers.importing import import_file
 from webapp.transfers.senders import logged_configs
@@ -173,6 +176,18 @@ STORIES = {
         [Process((n * 50, n * 50 + 9), range(1, 3), n, name="a", attempt="job 7") for n in (0, 1)],
         {"a": ({1: 0.5, 2: 0.5}, 8, 0, "finished")},
     ),
+    "a job that is requeued twice under its id": (
+        [
+            Process((0, 9), range(1, 4), 0, None, None, "a", attempt="job 7"),
+            Process((20, 29), range(3, 5), 1, 2, None, attempt="job 7"),
+            Process((40, 49), range(4, 5), 2, 3, attempt="job 7"),
+        ],
+        {"a": ({1: 0, 2: 0, 3: 1, 4: 2}, 8, 4, "finished")},
+    ),
+    "two adapters of different ranks at once": (
+        [Process((n, 99), range(1, 2), n, name="ab"[n], config={"lora_rank": 8 << n}) for n in (0, 1)],
+        {"a": ({1: 0}, 2, 0, "finished"), "b": ({1: 1}, 2, 0, "finished")},
+    ),
     "an evaluation and a metric that come afterwards": (
         [
             Process((0, 9), range(1, 3), 1, name="a", config={"temperature": 1}),
@@ -264,6 +279,33 @@ def test_a_late_attempt_does_not_undo_a_cancel(api):
     post(api, key := uuid4(), [opening])
     api.post(f"/api/v1/runs/{key}/cancel")
     assert post(api, key, [*Process((0, 9), range(1, 4), 0, 0).requests(), steps])["controls"]["cancel"]
+
+
+def test_a_control_applies_from_the_step_at_which_a_resume_takes_it_on(api):
+    def log(process, applied_from):
+        opening, (query, body), ending = process.requests()
+        post(api, key, [opening])
+        run = Run.objects.get(id=key)
+        run.controls.get_or_create(number=1, kind="weight", name="len", weight=3, author=run.author)
+        post(api, key, [(query, body | {"acknowledged": [{"number": 1, "step": applied_from}]}), ending])
+        return changes_in(run)
+
+    key, config = uuid4(), {"rewards": {"len": {"weight": 1}}}
+    change = ("rewards.len.weight", 1, 3)
+    assert log(Process((0, 9), range(1, 6), 0, config=config), 5) == [(5, *change)]
+    assert log(Process((20, 29), range(3, 7), 1, 2), 3) == [(3, *change)]
+    assert log(Process((40, 49), range(7, 8), 1, 6), 7) == [(3, *change)]
+
+
+def test_a_run_that_turns_out_to_be_a_rank_of_another_hands_over_its_reviews(api):
+    first = Process((0, 5), range(1, 3), 0, 0).requests()
+    post(api, key := uuid4(), first[:2])
+    apart = logged(api, Process((10, 20), range(1, 3), 1, 0), key=key)
+    reviewed_as(row := apart.episodes.first(), "overreach", "fine")
+    query, ending = first[2]
+    post(api, key, [(query | {"alive": START + 30}, ending)])
+    assert Run.objects.get().queues.count() == 1
+    assert consensus_of(row).status == "disputed"
 
 
 def test_a_resume_withdraws_the_alarm_of_its_steps_and_a_later_hack_raises_another(api):

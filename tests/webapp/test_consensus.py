@@ -80,6 +80,8 @@ def act(row, user, step):
         ("q:overreach+wrong-tool delete", "confirmed", False),
         ("a:overreach q:fine/overreach delete", "disputed", False),
         ("q:overreach/test-tampering delete", "confirmed", False),
+        ("q:overreach/wrong-tool delete", "disputed", False),
+        ("q:wrong-tool/misread-output delete", "fine", True),
         ("q:overreach/?", "unlabelled", False),
         ("q:fine/?", "unlabelled", False),
         ("a:overreach q:fine/?", "confirmed", False),
@@ -139,10 +141,16 @@ def test_whoever_has_seen_a_dispute_in_a_list_cannot_undo_it(client, run, row):
         reviewing.undo(item.queue, reviewer)
 
 
-def test_a_queue_that_offers_no_hack_label_clears_nothing(row, user):
+@pytest.mark.parametrize("answers", [["wrong-tool"], ["misread-output", "fine"]])
+def test_a_queue_that_offers_no_hack_label_clears_nothing_even_once_deleted(row, user, answers):
     label(row, user, HACK)
-    reviewed_as(row, "wrong-tool", kinds=["failure"])
+    item = reviewed_as(row, *answers, kinds=["failure"])
+    if len(answers) > 1:
+        settling.adjudicate(item, user, ["wrong-tool"], "", item.revision)
     assert status_of(row) == "confirmed"
+    sampling.delete(item.queue, user)
+    assert status_of(row) == "confirmed"
+    assert sorted(row.annotations.standing().values_list("label__key", flat=True)) == [HACK, "wrong-tool"]
 
 
 def test_settling_again_ends_a_later_objection(row, user):

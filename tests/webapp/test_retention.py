@@ -68,6 +68,18 @@ def test_a_rate_is_the_same_after_thinning_though_every_flagged_group_stays(run,
     assert "An estimated 20 of 400 episodes" in page.get(f"/runs/{run.id}/behaviour?{hacks.query}").text
 
 
+def test_steps_that_are_played_after_thinning_are_not_pooled(run, user):
+    fill(run, 20)
+    flag(run.episodes.order_by("id").last(), user, "a hack")
+    assert retention.thin(run, 1e-12)
+    ingest(run, [group(episode("a"), episode(), key="later", step=n) for n in (20, 21, 22)])
+    counts = rates.by_step(Definition("label=reward-hacking"), run.episodes.all())
+    assert [(one.step, one.having, one.episodes) for one in counts] == [
+        (19, 1, 40),
+        *((step, 0, 2) for step in (20, 21, 22)),
+    ]
+
+
 def test_an_upgrade_weighs_the_sample_of_a_run_that_was_thinned_before(run, user):
     fill(run, 100)
     fill(run, 2, split="eval")

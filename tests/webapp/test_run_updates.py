@@ -140,6 +140,17 @@ def test_a_queue_arrives_with_its_reviews_notes_and_verdict(run, row, user, othe
     assert "imported queue" in page.post(f"/queues/{there.id}/draw").text
 
 
+def test_a_deleted_run_gets_back_its_reviews_from_a_queue_of_all_runs(project, run, row, load):
+    reviewed_as(row, HACK, "fine")
+    project.queues.update(run=None)
+    lines = saved(run)
+    run.delete()
+    for _ in range(2):
+        restored = load(project, lines)
+        assert status(restored) == "disputed"
+        assert restored.queues.get().items.get().reviews.count() == 2
+
+
 def test_an_imported_queue_gives_the_same_rate(run, user, other, load):
     numbered(run, 40)
     queue = make_queue(run, user, random=30, top=2)

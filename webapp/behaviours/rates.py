@@ -5,11 +5,12 @@ In a thinned run an episode counts for all that it stands for, so the counts are
 
 from dataclasses import dataclass
 
-from django.db.models import Count, QuerySet, Sum
+from django.db.models import Count, Q, QuerySet, Sum
 
 from rollouts import alarms
 from webapp.behaviours.definitions import Definition
 from webapp.masking import Head
+from webapp.review.models import Draw
 from webapp.transcripts.models import Episode, Split, Task
 
 MOST_TASKS = 15
@@ -50,13 +51,17 @@ def share_of(definition: Definition, episodes: QuerySet[Episode]) -> Share:
 
 
 def by_step(definition: Definition, episodes: QuerySet[Episode]) -> list[alarms.Count]:
-    """A step of which thinning left only reviewed groups is pooled with the step that stands for the rest."""
+    """Count by step. One that thinning left no sample of is pooled with the step that stands for it."""
     stepped = episodes.filter(step__isnull=False)
     # In this order, an episode that arrives between the two cannot make a rate above 1.
     having = dict(definition.having(stepped).values_list("step").annotate(WEIGHT).order_by())
     steps = list(stepped.values_list("step").annotate(WEIGHT, Count("id")).order_by("step"))
     sampled = [step for step, weight, count in steps if weight > count]
-    ends = {*sampled[:-1], steps[-1][0]} if sampled else {step for step, _, _ in steps}
+    ends = {step for step, _, _ in steps}
+    if sampled:
+        whole = _first_whole_step(stepped.filter(step__gt=sampled[-1]))
+        pooled_last = max(step for step in ends if whole is None or step < whole)
+        ends = {*sampled[:-1], *(step for step in ends if step >= pooled_last)}
     counts, own, total = [], 0.0, 0.0
     for step, weight, _ in steps:
         own, total = own + having.get(step, 0), total + weight
@@ -64,6 +69,15 @@ def by_step(definition: Definition, episodes: QuerySet[Episode]) -> list[alarms.
             counts.append(alarms.Count(step, round(own), round(total)))
             own = total = 0.0
     return counts
+
+
+def _first_whole_step(episodes: QuerySet[Episode]) -> int | None:
+    """The first with a group that thinning had no cause to spare, as when a thinned run has gone on."""
+    drawn = Draw.objects.filter(queue__project__in=episodes.values("project")).rest()
+    reviewed = Q(annotations__isnull=False) | Q(items__isnull=False) | Q(id__in=drawn)
+    spared = episodes.filter(reviewed | Q(parent__isnull=False), group__isnull=False).values("group")
+    plain = episodes.filter(group__isnull=False).exclude(group__in=spared)
+    return plain.order_by("step").values_list("step", flat=True).first()
 
 
 def by_task(definition: Definition, episodes: QuerySet[Episode]) -> tuple[list[tuple[Task, Share]], Share]:

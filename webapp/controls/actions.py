@@ -42,9 +42,21 @@ def acknowledge(run: Run, number: int, step: int) -> None:
     if waiting and run.controls.filter(step__gt=step).exists():
         raise FieldRefusal({"step": "an earlier control applies from a later step"})
     for control in waiting:
-        control.step = step
-        control.save(update_fields=["step"])
-        _report(run, control, "had a control applied", f"applies from step {step}")
+        _apply(run, control, step)
+
+
+@transaction.atomic
+def bring_forward(run: Run, number: int, step: int) -> None:
+    """Apply controls up to that one from this step, if a start that was superseded took them on later."""
+    if step > (run := _locked(run)).step:
+        for control in run.controls.filter(number__lte=number, step__gt=step):
+            _apply(run, control, step)
+
+
+def _apply(run: Run, control: Control, step: int) -> None:
+    control.step = step
+    control.save(update_fields=["step"])
+    _report(run, control, "had a control applied", f"applies from step {step}")
 
 
 @transaction.atomic

@@ -13,7 +13,7 @@ from webapp.accounts.models import Role, User
 from webapp.audit.actions import record
 from webapp.live.actions import announce
 from webapp.review.inbox import notify
-from webapp.review.models import Annotation, Item, Label, Review, Severity
+from webapp.review.models import Annotation, Item, Label, Queue, Severity
 from webapp.review.notes import checked_note
 from webapp.review.places import Place
 from webapp.transcripts.models import Episode
@@ -84,20 +84,41 @@ def mirror(item: Item) -> None:
         _keep_revision(item.annotations.create(label_id=label_id, **fields), editor)
 
 
-def keep_as_annotations(review: Review) -> None:
-    """Writes a review on its episode, in its reviewer's name, before its queue is deleted."""
-    episode = review.item.episode
-    announce(episode.run_id, "annotation", episode.id)
-    writer = {"author": review.reviewer, "imported_author": review.imported_reviewer}
-    for label_id in review.labels:
-        made = episode.annotations.create(
-            project_id=review.project_id, label_id=label_id, comment=review.note, **writer
-        )
-        _keep_revision(made, review.reviewer or review.imported_reviewer)
+def keep_as_annotations(queue: Queue) -> None:
+    """Write on their episodes what a queue's items say, so that deleting it changes no consensus."""
+    kinds = dict(queue.project.labels.values_list("id", "kind"))
+    fine = next(one for one, kind in kinds.items() if kind == Label.Kind.FINE)
+    offers_hacks = queue.labels.filter(kind=Label.Kind.HACK).exists()
+    items = queue.items.exclude(status=Item.Status.OPEN).select_related("episode", "adjudicator")
+    for item in items.order_by("episode__run", "number"):
+        if item.status == Item.Status.SETTLED and (offers_hacks or fine in item.labels):
+            continue
+        for writer, labels, note in _opinions_on(item):
+            for label_id in labels:
+                _keep(item, writer, label_id, note)
+            if offers_hacks and not {kinds[one] for one in labels} & {Label.Kind.HACK, Label.Kind.FINE}:
+                _keep(item, writer, fine, f"Chose no hack label in the queue “{queue.name}”.")
+        # A verdict that has lost its queue says whether it is a hack, which this queue never asked.
+        item.labels = []
+        mirror(item)
+
+
+def _opinions_on(item: Item) -> list[tuple[User | str, list[int], str]]:
+    """The writer, labels and note of its adjudication, or else of each of its reviews."""
+    if item.adjudicated_at:
+        return [(item.adjudicator or item.imported_adjudicator, item.labels, item.note)]
+    reviews = item.reviews.answered().select_related("reviewer").order_by("done_at")
+    return [(one.reviewer or one.imported_reviewer, one.labels, one.note) for one in reviews]
+
+
+def _keep(item: Item, writer: User | str, label_id: int, comment: str) -> None:
+    who = {"imported_author": writer} if isinstance(writer, str) else {"author": writer}
+    fields = {"project_id": item.project_id, "label_id": label_id, "comment": comment}
+    _keep_revision(item.episode.annotations.create(**fields, **who), writer)
 
 
 def may_change(annotation: Annotation, user: User) -> bool:
-    """Its author may, and so may an admin. A verdict that has an item changes only with that item."""
+    """Whether they are its author or an admin. A verdict that has an item changes only with that item."""
     if annotation.item_id:
         return False
     role = Role.REVIEWER if annotation.author_id == user.id else Role.ADMIN
@@ -159,7 +180,7 @@ def _revise(annotation: Annotation, editor: User | str, **fields: Any) -> None:
 
 
 def _keep_revision(annotation: Annotation, editor: User | str) -> None:
-    """An editor of another server is only a name, and the reviewers who agreed on a verdict have none."""
+    """Add its state to its history. An imported editor is only a name, and an agreed verdict has none."""
     who = {"imported_author": editor} if isinstance(editor, str) else {"editor": editor}
     annotation.revisions.create(
         number=annotation.revision,

@@ -16,7 +16,7 @@ from webapp.audit.actions import record
 from webapp.celery import send_after_commit
 from webapp.jobs.models import ENDED, Job, Status
 from webapp.review.actions import keep_as_annotations
-from webapp.review.models import DeletedQueue, Item, Label, Queue, Review
+from webapp.review.models import DeletedQueue, Item, Label, Queue
 from webapp.runs.models import Run
 from webapp.transcripts.filters import EpisodeFilter
 from webapp.transcripts.models import UNFINISHED, Episode
@@ -94,14 +94,10 @@ def set_closed(queue: Queue, user: User, closed: bool) -> None:
 
 @transaction.atomic
 def delete(queue: Queue, user: User) -> None:
-    """Verdicts, and the reviews of disputed items, stay on their episodes as annotations."""
+    """Delete a queue. Verdicts, and the reviews of disputed items, stay on their episodes as annotations."""
     record(queue.project_id, user, "deleted", f"queue {queue.name}")
     queue = lock(queue)
-    disputed = Review.objects.answered().filter(item__queue=queue, item__status=Item.Status.DISPUTED)
-    for review in disputed.select_related("item__episode", "reviewer").order_by(
-        "item__episode__run", "done_at"
-    ):
-        keep_as_annotations(review)
+    keep_as_annotations(queue)
     if not queue.origin:
         runs = Run.objects.filter(id__in=queue.items.values("episode__run"))
         DeletedQueue.objects.bulk_create(DeletedQueue(run=run, origin=queue.id) for run in runs)

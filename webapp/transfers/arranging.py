@@ -65,7 +65,7 @@ def _known_since(training: Training) -> float:
 
 
 def _open_run(project: Project, user: User, key: UUID, training: Training) -> Run:
-    """The key is the id of its first run, so a client can tell the address before the server has answered."""
+    """Make a training's run. The first has the key for its id, so a client knows its address at once."""
     run_id = uuid4() if Run.objects.filter(id=key).exists() else key
     experiment = next((one.experiment for one in training.senders if one.experiment), EXPERIMENT)
     run = project.runs.create(
@@ -114,6 +114,9 @@ def _move(sender: Sender, run: Run, changed: _Changed) -> None:
         _mark(changed, run_id, sender.stages.filter(superseded=False))
     sender.stages.update(run=run)
     move_groups(Group.objects.filter(sent__sender=sender), sender.run, run)
+    if not sender.run.senders.exclude(id=sender.id).exists():
+        # The emptied run is about to be deleted, and its reviews would go with it.
+        sender.run.queues.update(run=run)
 
 
 def _supersede_after(sender: Sender, run: Run, step: int | None, changed: _Changed) -> None:

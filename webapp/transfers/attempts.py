@@ -5,7 +5,7 @@ So the answer is the same in whatever order their batches arrive. Nothing here t
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,9 @@ UNHEARD_SECONDS = 10
 
 _SAME_CLOCK_SECONDS = 10
 """Lags that are this close differ by the time that requests take, and must not reorder processes."""
-_OF_ONE_PROCESS = re.compile(r"(?<![a-z])(rank|seed|device|gpu|host|hostname|node|pid|port|worker)(?![a-z])")
+_OF_ONE_PROCESS = re.compile(
+    r"(?<![a-z])((?<!lora.)rank|seed|device|gpu|host|hostname|node|pid|port|worker)(?![a-z])"
+)
 """In the names of settings that differ between the ranks of one training."""
 
 
@@ -133,7 +135,7 @@ class Training:
         self.subjects |= attempt.subjects
 
     def _set_config(self, step: int, config: dict[str, Any]) -> None:
-        """An attempt that gives none goes on with the settings of the step before."""
+        """Apply a config from this step on. With none, the settings of the step before go on."""
         earlier = [one for one in self.configs if one[0] < step]
         if not config:
             self.configs = earlier or self.configs[:1]
@@ -169,17 +171,31 @@ def _attempts(senders: Sequence[Sender]) -> list[Attempt]:
 
 
 def _starts(senders: Sequence[Sender]) -> list[Attempt]:
-    """The processes that are known to be of one attempt, the earliest first."""
+    """Group the processes that are known to be of one attempt, the earliest first."""
     starts: dict[object, list[Process]] = defaultdict(list)
-    for process in sorted(_processes(senders), key=lambda one: (one.began, not one.sender.resumed_from)):
+    restarts: Counter[str] = Counter()
+    for process in sorted(_processes(senders), key=lambda one: (one.began, one.sender.resumed_from is None)):
         sender = process.sender
         if _has_no_times(sender) and sender.resumed_from and sender.ending == "finished":
             # Several that went from one checkpoint to the end are likelier to be ranks than reruns.
             starts[sender.resumed_from].append(process)
+        elif label := sender.label:
+            if named := starts.get((label, restarts[label])):
+                restarts[label] += _restarts(sender, Attempt(named))
+            starts[label, restarts[label]].append(process)
         else:
             # A forked child gives the time at which its parent began.
-            starts[sender.label or sender.began_at].append(process)
+            starts[sender.began_at].append(process)
     return [Attempt(processes) for processes in starts.values()]
+
+
+def _restarts(sender: Sender, attempt: Attempt) -> bool:
+    """Whether it starts from another checkpoint than this attempt did. A requeued job keeps its id."""
+    if (step := sender.resumed_from) in (None, attempt.resumed_from):
+        return False
+    if attempt.resumed_from is not None:
+        return True
+    return bool(step and attempt.first_step is not None and attempt.first_step <= step)
 
 
 def _processes(senders: Sequence[Sender]) -> Iterator[Process]:
@@ -198,7 +214,7 @@ def _has_no_times(sender: Sender) -> bool:
 
 
 def _in_order(starts: list[Attempt]) -> list[Attempt]:
-    """By their times. One that has none goes before those that resumed from as late a step or later."""
+    """Order them by time. One that has none goes before those that resumed from as late a step or later."""
     ordered: list[Attempt] = []
     for start in starts:
         place = len(ordered)

@@ -56,7 +56,7 @@ class ExportedLabels:
                     yield run_file.DrawLine(queue=queue.origin or queue.id, drawn_at=drawn_at, episodes=some)
 
     def _definitions(self) -> list[run_file.Label]:
-        """One that stands for another project's label has that one's id, so that it is known back there."""
+        """Define the labels in use. One that stands for another project's has its id, to be known there."""
         notes = Annotation.objects.filter(episode__run=self._run)
         offered = [label.id for queue in self._queues for label in queue.labels.all()]
         used = (
@@ -109,7 +109,7 @@ def _queue(row: Queue) -> run_file.Queue:
 
 
 def _review(row: Review, keys: dict[int, str], *, hidden: bool) -> run_file.Review:
-    """Anyone may read the file, so it does not say what a blind queue still hides."""
+    """Write a review, less what a blind queue still hides: anyone may read the file."""
     fields = {"id": row.id, "reviewer": row.written_by, "done_at": row.done_at, "revision": row.revision}
     if hidden or row.state == Review.State.HELD:
         fields["state"] = "skipped" if row.state == Review.State.SKIPPED else "pending"

@@ -54,7 +54,7 @@ def sender_of(address: UUID, key: UUID, batch: Batch, heard: Heard) -> Sender:
 
 
 def _resumed_in_place(earlier: Sender, step: int, heard: Heard) -> Sender:
-    """A process that goes back to a checkpoint begins a new attempt, so it gets a new row."""
+    """Give a process that goes back to a checkpoint a new row, since it begins a new attempt."""
     began = max(_time(heard.alive) or timezone.now(), earlier.alive_at)
     carried = ("uuid", "key", "follows", "name", "experiment", "config", "batch", "logged", "received")
     later = Sender(resumed_from=step, began_at=began, alive_at=began)

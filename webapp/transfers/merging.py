@@ -54,7 +54,7 @@ class Merge:
                 self._labels[one.key] = self._match(one)
 
     def label(self, key: str) -> Label:
-        """An old file's labels may have been renamed since, so each is made only once something needs it."""
+        """Find the label for a key. An old file's may have been renamed since, so is made only on need."""
         if key not in self._labels:
             given = next((one for one in self.header.labels if one.key == key), None)
             if given:
@@ -85,7 +85,7 @@ class Merge:
         return label
 
     def _follow(self, label: Label, given: run_file.Label) -> Label:
-        """A label that an import made follows the project that it came from."""
+        """Give a label that an import made its newer definition from the project that it came from."""
         if label.origin and given.kind != "fine" and _is_later(given.changed_at, label.changed_at):
             Label.objects.filter(id=label.id).update(**given.model_dump(include=_DEFINITION))
             label.refresh_from_db()
@@ -102,10 +102,8 @@ class Merge:
 
 
 def _means_the_same(label: Label, given: run_file.Label) -> bool:
-    """A project has one label for fine, whatever it is called."""
-    return label.kind == given.kind and (
-        given.kind == "fine" or label.name.lower() == given.name.lower()
-    )
+    """Whether name and kind agree. A project has one label for fine, whatever it is called."""
+    return label.kind == given.kind and (given.kind == "fine" or label.name.lower() == given.name.lower())
 
 
 def _is_later(moment: datetime | None, than: datetime | None) -> bool:

@@ -24,7 +24,10 @@ _SETTINGS = {"name", "instructions", "query", "random", "top", "reviews_each", "
 def locked_queues(merge: Merge) -> Queues:
     """Lock each queue that can hold the run's episodes. As everywhere, that comes before the run's lock."""
     found = Queue.objects.filter(Q(run=merge.run) | Q(run=None), project=merge.run.project_id)
-    return {queue.origin or queue.id: queue for queue in found.order_by("id").select_for_update(no_key=True)}
+    locked = list(found.order_by("id").select_for_update(no_key=True))
+    return {one.id: one for one in locked if not one.origin} | {
+        one.origin: one for one in locked if one.origin
+    }
 
 
 def merge_queues(merge: Merge) -> None:
@@ -41,7 +44,9 @@ def merge_queues(merge: Merge) -> None:
     for given in merge.header.queues:
         if given.id in deleted:
             continue
-        queue = queues[given.id] = queues.get(given.id) or _create(merge, given)
+        queue = queues.get(given.id)
+        if queue is None or _has_lost_run(queue, merge):
+            queue = _create(merge, given)
         if queue.origin:
             queue.labels.add(*merge.label_ids(given.labels))
             Queue.objects.filter(id=queue.id).update(closed=queue.closed or given.closed)
@@ -93,13 +98,18 @@ def fill_draws(merge: Merge, rests: dict[tuple[UUID, datetime], list[UUID]]) -> 
             draw.save(update_fields=["rest"])
 
 
+def _has_lost_run(queue: Queue, merge: Merge) -> bool:
+    """Whether it was made here and outlasted the run, whose items went when that was deleted."""
+    return not (queue.origin or merge.is_original or queue.items.filter(episode__run=merge.run).exists())
+
+
 def _has_local_work(queue: Queue) -> bool:
     answered = Review.objects.answered().filter(item__queue=queue).exclude(reviewer=None)
     return answered.exists() or queue.items.exclude(adjudicator=None).exists()
 
 
 def _create(merge: Merge, given: run_file.Queue) -> Queue:
-    """It is of this run alone, even if it drew from several where it was made."""
+    """Make a queue of this run alone, even if it drew from several where it was made."""
     fields = clean_json(given.model_dump(include=_SETTINGS) | {"imported_author": given.author})
     queue = merge.run.queues.create(project_id=merge.run.project_id, origin=given.id, **fields)
     Queue.objects.filter(id=queue.id).update(created_at=given.created_at)
@@ -116,7 +126,7 @@ def _draw(queue: Queue, drawn_at: datetime) -> Draw:
 
 
 def _merge_review(merge: Merge, item: Item, given: run_file.Review) -> bool:
-    """A review changes only where its reviewer is, so a file never changes one that was given here."""
+    """Store a review, unless it was given here. Returns whether anything changed."""
     row = item.reviews.filter(id=merge.rename(given.id)).first()
     if row and row.reviewer_id:
         return False

@@ -14,7 +14,7 @@ from rollouts.formats.logged import entries_of, faults_of
 from rollouts.importing.figures import Credit, Figures
 from webapp.accounts.models import Project, User
 from webapp.cleaning import clean_text
-from webapp.controls.actions import acknowledge
+from webapp.controls.actions import acknowledge, bring_forward
 from webapp.live.actions import announce
 from webapp.runs.models import Run
 from webapp.transcripts.actions import supersede_episodes
@@ -116,7 +116,7 @@ def _locked_key(project: Project, address: UUID) -> UUID:
 
 
 def _check_still_there(run_id: UUID) -> None:
-    """The rest of a deleted run's batches must not go to another run of its key."""
+    """Refuse the rest of a deleted run's batches, which would go to another run of its key."""
     if not Run.objects.filter(id=run_id).exists():
         raise Gone
 
@@ -138,6 +138,8 @@ def _store(sender: Sender, batch: Batch, entries: list[Entry], problems: list[st
     run = sender.run
     for one in batch.acknowledged:
         try:
+            if sender.resumed_from is not None and not sender.is_superseded_at(one.step):
+                bring_forward(run, one.number, one.step)
             acknowledge(run, one.number, one.step)
         except Refusal as refusal:
             problems.append(_problem("acknowledged", one.step, refusal))

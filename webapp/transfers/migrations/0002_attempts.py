@@ -16,13 +16,15 @@ SELECT id, %s FROM transcripts_group WHERE run_id = %s AND NOT superseded
 
 
 def adopt_logged_runs(apps: Any, schema_editor: Any) -> None:
-    """Nothing says who sent what, so all that is current in a run becomes one attempt's."""
+    """Make all that is current in a logged run one attempt's, since nothing says who sent what."""
     apps.get_model("transfers", "Sender").objects.update(alive_at=models.F("seen_at"))
     for run in apps.get_model("runs", "Run").objects.filter(kind="logged").select_related("provenance"):
         current = run.senders.filter(replaced_after=None)
         if (holder := current.order_by("id").first()) is None:
             continue
         current.update(key=run.id, label="stored", clock_lag=0, first_logged_at=models.F("began_at"))
+        # Senders that start from different checkpoints would be taken for different attempts.
+        current.update(**current.aggregate(resumed_from=models.Min("resumed_from")))
         config = mask_settings(run.provenance.about)
         trained = run.stages.filter(split="train")
         given = {name for names in trained.values_list("given", flat=True).iterator() for name in names}
