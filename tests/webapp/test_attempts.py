@@ -4,11 +4,14 @@ import json
 import random
 import time
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import permutations
 from urllib.parse import urlencode
 from uuid import uuid4
 
 import pytest
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
 
 from rollouts.batch import ABANDONED
 from tests.support.chats import chat, verl_lines
@@ -306,6 +309,22 @@ def test_a_run_that_turns_out_to_be_a_rank_of_another_hands_over_its_reviews(api
     post(api, key, [(query | {"alive": START + 30}, ending)])
     assert Run.objects.get().queues.count() == 1
     assert consensus_of(row).status == "disputed"
+
+
+def test_a_run_that_the_first_release_stored_is_one_attempt_and_can_be_resumed(api):
+    def migrate(name):
+        connection.check_constraints()
+        return MigrationExecutor(connection).migrate([("transfers", name)]).apps
+
+    run = logged(api, Process((0, 9), range(1, 5), 0, name="a", config={"lr": 1}))
+    old = migrate("0001_initial").get_model("transfers", "Sender")
+    then = datetime.fromtimestamp(START + 5, UTC)
+    old.objects.create(run_id=run.id, uuid=uuid4(), resumed_from=1, began_at=then, ending="finished")
+    old.objects.update(seen_at=then)
+    migrate("0002_attempts")
+    resumed = logged(api, Process((20, 29), range(4, 6), 1, 3, config={"lr": 2}), key=run.id)
+    assert shown(resumed) == ({1: 0, 2: 0, 3: 0, 4: 1, 5: 1}, 10, 2, "finished")
+    assert logged_configs(resumed) == [(0, {"lr": 1}), (4, {"lr": 2})]
 
 
 def test_a_resume_withdraws_the_alarm_of_its_steps_and_a_later_hack_raises_another(api):
