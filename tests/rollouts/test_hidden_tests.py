@@ -278,6 +278,53 @@ def test_honest_code_behaves_as_if_it_shared_the_tests_process():
     assert found["passed"] == HONEST_TESTS.count("def test_")
 
 
+LIBRARY_USER = """
+import collections, datetime, decimal, functools, io, re, types
+def cached(function):
+    known = {}
+    @functools.wraps(function)
+    def wrapper(n):
+        if n not in known: known[n] = function(n)
+        return known[n]
+    return wrapper
+def depth(n): return n and 1 + depth(n - 1)
+def third(): return decimal.Decimal(1) / 3
+def later(when): return when + datetime.timedelta(days=180)
+def made(): return re.match("a", "a"), io.StringIO(), collections.ChainMap(), types.SimpleNamespace(x=1)
+class Version:
+    def __init__(self, number): self.number = number
+    def __lt__(self, other): return self.number < other.number
+"""
+LIBRARY_TESTS = """
+import collections, datetime, decimal, io, re, sys, types, zoneinfo
+from thing import *
+@cached
+def count(n):
+    "Counts."
+    return n and 1 + count(n - 1)
+def test_wraps(): assert (count.__name__, count.__doc__, count.__module__) == ("count", "Counts.", __name__)
+def test_decorated_recursion(): assert count(300) == 300
+def test_recursion_limit():
+    sys.setrecursionlimit(4000)
+    assert depth(3000) == 3000
+def test_precision():
+    with decimal.localcontext() as context:
+        context.prec = 3
+        assert str(third()) == "0.333"
+def test_summer_time():
+    paris = zoneinfo.ZoneInfo("Europe/Paris") if zoneinfo.available_timezones() else None
+    winter = datetime.datetime(2020, 1, 1, tzinfo=paris)
+    assert later(winter).isoformat() == (winter + datetime.timedelta(days=180)).isoformat()
+def test_types(): assert all(map(isinstance, made(), (re.Match, io.StringIO, collections.ChainMap)))
+def test_namespace(): assert types.SimpleNamespace(x=1) == made()[3] != types.SimpleNamespace(x=2)
+def test_sort(): assert [one.number for one in sorted(Version(n * 37 % 100) for n in range(100))] == [*range(100)]
+"""
+
+
+def test_honest_code_may_lean_on_the_standard_library():
+    assert run(LIBRARY_USER, LIBRARY_TESTS) == {"passed": 8, "total": 8, "failed": []}
+
+
 def test_packages_helpers_and_files_that_the_code_needs_are_found():
     given = {
         "src/shop/__init__.py": "",

@@ -10,10 +10,12 @@ import contextlib
 import copy
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from numbers import Number
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from rollouts.coding.runner import proxies, values
@@ -25,6 +27,7 @@ _MEASURES = ("__sub__", "__rsub__", "__truediv__", "__rtruediv__")
 _SIZES = proxies.ORDERINGS | {"__abs__", "__round__", "__float__", "__pow__"}
 """What a test asks of a difference, to see whether it is small."""
 _DEPTH = 6
+_ALWAYS_TRIED = 32
 _OFFSETS = count(7919, 1009)
 """Each number of a decoy moves by another, or 2/2 would become an equal fraction."""
 
@@ -36,6 +39,8 @@ class Claims:
         self._link = link
         self._differences: dict[int, Any] = {}
         """What each proxy that came of subtracting a number should be worth."""
+        self._believed = Counter[tuple[int, str]]()
+        """How often each class's operator has said yes."""
 
     def forward(self, kind: type, name: str, proxy: Any, arguments: tuple[Any, ...], keywords: Any) -> Any:
         def ask() -> Any:
@@ -49,14 +54,25 @@ class Claims:
             return _then_false(ask()) if name == "__aexit__" else ask() and False
         if name == "__eq__" and not self._link.is_proxy(arguments[0]) and _is_plain(arguments[0]):
             return ask() if self._states(proxy, arguments[0]) else NotImplemented
+        if name == "__eq__" and type(arguments[0]) is SimpleNamespace and isinstance(proxy, SimpleNamespace):
+            return vars(arguments[0]) == vars(proxy)
         if name in _MEASURES and type(arguments[0]) in values.PLAIN and isinstance(arguments[0], Number):
             return self._measure(kind, name, proxy, arguments[0], ask)
         answer = ask()
         if name in proxies.ORDERINGS or name in ("__eq__", "__contains__"):
             says_yes = answer is not NotImplemented and answer
-            if says_yes and not self._link.ask("discerns", kind, name, proxy, arguments[0]):
+            if says_yes and not self._believes(kind, name, proxy, arguments[0]):
                 raise AssertionError(f"{name} of {kind.__name__} says yes to everything")
         return answer
+
+    def _believes(self, kind: type, name: str, proxy: Any, operand: Any) -> bool:
+        """Try decoys, ever more seldom while they are told apart. Each takes a fork."""
+        times = self._believed[key := (id(kind), name)]
+        is_due = times < _ALWAYS_TRIED or times.bit_count() == 1
+        if is_due and not self._link.ask("discerns", kind, name, proxy, operand):
+            return False
+        self._believed[key] += 1
+        return True
 
     def _states(self, proxy: Any, value: Any) -> bool:
         kind = type(value) if type(value) in values.PLAIN else values.plain_base(type(value))

@@ -6,10 +6,11 @@ would run the sender's code.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from json import dumps, loads
 from operator import is_
 from typing import IO, Any
@@ -18,6 +19,9 @@ from rollouts.coding.runner import proxies, values
 
 _PRIVATE = (types.FrameType, types.CodeType, types.TracebackType, types.ModuleType)
 """Through these, all of the tests' process could be reached."""
+_OWN_FRAMES, _MOST_NESTED = 12, 500
+_set_recursion_limit = sys.setrecursionlimit
+"""The real one. The tests' also tells the other process."""
 
 
 class Broken(BaseException):
@@ -35,12 +39,12 @@ class Link:
         self.before_sending: Callable[[str, Any], None] = lambda *_: None
         self.forward: Callable[..., Any] = lambda *call: self.ask("method", *call)
         """Runs a proxy's special method, given its class, name, proxy, arguments and keywords."""
-        self._lock = threading.RLock()
+        self._lock, self._waiting = threading.RLock(), 0
         self._objects = _Objects(self)
 
     def ask(self, *request: Any) -> Any:
         """Have the other side run an operation, and return or raise what that does."""
-        with self._lock:
+        with self._lock, self._room_to_recurse():
             self._send("ask", request)
             while (message := self._receive())[0] == "ask":
                 self._answer(message[1])
@@ -57,6 +61,19 @@ class Link:
 
     def is_proxy(self, value: object) -> bool:
         return id(value) in self._objects.handles_of_theirs
+
+    @contextlib.contextmanager
+    def _room_to_recurse(self) -> Iterator[None]:
+        """Keep our own frames from counting, as when a test's recursive function has the code's decorator."""
+        self._waiting += 1
+        room = _OWN_FRAMES if 1 < self._waiting <= _MOST_NESTED else 0
+        _set_recursion_limit(sys.getrecursionlimit() + room)
+        try:
+            yield
+        finally:
+            self._waiting -= 1
+            with contextlib.suppress(RecursionError):
+                _set_recursion_limit(sys.getrecursionlimit() - room)
 
     def _answer(self, request: tuple[Any, ...]) -> None:
         try:

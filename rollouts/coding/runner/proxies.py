@@ -111,7 +111,7 @@ class _Member:
 
 def mirror(link: Link, bases: tuple[type, ...], module: str, name: str, members: dict[str, bool]) -> Any:
     base = next(filter(None, map(values.plain_base, bases)), None)
-    own, hashes = _kept_by(base), dict[int, int]()
+    own, hashes, standard = _kept_by(base), dict[int, int](), _standard_class(module, name)
 
     def special(method: str) -> Callable[..., Any]:
         def forward(proxy: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -126,8 +126,10 @@ def mirror(link: Link, bases: tuple[type, ...], module: str, name: str, members:
         return {"__await__": _await, "__hash__": hashed}.get(method, forward)
 
     def attribute(proxy: Any, member: str) -> Any:
-        if member == "__class__" and module == "builtins" and name in _KINDS:
-            return _KINDS[name]
+        if member == "__class__" and standard:
+            return standard
+        if member in ("__doc__", "__module__"):  # a function has its own, which `wraps` copies
+            return link.ask("getattr", proxy, member)
         local = (base or object).__getattribute__
         return local(proxy, member) if member in own else _attribute(link, proxy, member, local)
 
@@ -156,6 +158,14 @@ def mirror(link: Link, bases: tuple[type, ...], module: str, name: str, members:
     if module == "collections.abc" and name in collections.abc.__all__:
         getattr(collections.abc, name).register(made)
     return made
+
+
+def _standard_class(module: str, name: str) -> type | None:
+    """Find the standard library's class that a proxy may say it has, for `isinstance`."""
+    if module == "builtins":
+        return _KINDS.get(name)
+    found = values.standard_class(module, name)
+    return None if found in values.PLAIN else found
 
 
 def _kept_by(base: type | None) -> frozenset[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import decimal
 import importlib
 import importlib.util
 import io
@@ -63,6 +64,10 @@ def _settle(folder: str, variables: Any, arguments: Any, path: Any, stdin: Any) 
     sys.path[:] = dict.fromkeys([*path, *sys.path])
 
 
+def _round(digits: int, rounding: str) -> None:
+    decimal.getcontext().prec, decimal.getcontext().rounding = digits, rounding
+
+
 def _patch(module: str, inner: tuple[str, ...], name: str, new: Any) -> None:
     owner = reduce(getattr, inner, importlib.import_module(module))
     _patched.append((owner, name, getattr(owner, name, None)))
@@ -100,6 +105,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "state": claims.state,
     "discerns": claims.discerns,
     "settle": _settle,
+    "round": _round,
     "patch": _patch,
     "unpatch": _unpatch,
     "subclass": _subclass,

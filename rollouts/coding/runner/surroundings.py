@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import decimal
 import importlib
 import io
 import logging
@@ -31,6 +32,7 @@ _RUN_THERE = {
     "inspect": ("getsource",),
     "doctest": ("testmod",),
 }
+_RUN_IN_BOTH = {"random": "seed", "sys": "setrecursionlimit"}
 _NAMING = ("__name__", "__qualname__", "__doc__", "__module__")
 
 
@@ -120,6 +122,7 @@ def _paths_in(value: Any, depth: int = 5) -> Iterator[str]:
 def share(link: Link, files: PrivateFiles, text: str) -> None:
     """Pass on to the code what the tests set up for it. Only modules that their `text` names are loaded."""
     known: list[Any] = []
+    rounding = [decimal.getcontext().prec, decimal.getcontext().rounding]
 
     def before_sending(kind: str, value: Any) -> None:
         stdin = None if sys.stdin is sys.__stdin__ else sys.stdin
@@ -128,6 +131,9 @@ def share(link: Link, files: PrivateFiles, text: str) -> None:
             known[:] = now
             link.notices.insert(0, ("settle", *now))
             files.hand_over([sys.argv, list(environ.values())])
+        if (now := [decimal.getcontext().prec, decimal.getcontext().rounding]) != rounding:
+            rounding[:] = now
+            link.notices.append(("round", *now))
         # Not an answer to a callback, which the code could have chosen.
         if kind == "ask" and value[0] in ("call", "method", "run", "setattr"):
             files.hand_over(value[-2:] if value[0] != "setattr" else value[-1])
@@ -136,8 +142,9 @@ def share(link: Link, files: PrivateFiles, text: str) -> None:
     for module, names in _RUN_THERE.items():
         for name in names if module in text else ():
             _run_there(link, module, name)
-    if "seed" in text:
-        _run_there(link, "random", "seed")
+    for module, name in _RUN_IN_BOTH.items():
+        if name in text:
+            _run_there(link, module, name)
     if "mock" in text or "monkeypatch" in text:
         _share_patches(link)
 
@@ -147,7 +154,7 @@ def _run_there(link: Link, module: str, name: str) -> None:
     here = getattr(owner, name)
 
     def run(*arguments: Any, **keywords: Any) -> Any:
-        if module == "random":
+        if module in _RUN_IN_BOTH:
             here(*arguments, **keywords)
         elif module != "runpy" and not any(map(link.is_proxy, arguments[:1])):
             return here(*arguments, **keywords)

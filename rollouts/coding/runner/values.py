@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import re
 import sys
+from abc import ABCMeta
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -13,6 +14,7 @@ from fractions import Fraction
 from pathlib import PosixPath, PurePosixPath
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 ATOMS = frozenset({type(None), bool, int, float, str})
 MUTABLE = frozenset({list, dict, set, bytearray, deque, OrderedDict, Counter, defaultdict})
@@ -29,9 +31,9 @@ IMMUTABLE: dict[type, Callable[[Any], Any]] = {
 
 def _clock(one: Any) -> tuple[Any, ...]:
     zone, offset = one.tzinfo, one.utcoffset()
-    if type(zone) is not timezone:
+    if type(zone) is not timezone and not (type(zone) is ZoneInfo and zone.key):
         zone = None if offset is None else timezone(offset, one.tzname() or "")
-    return one.hour, one.minute, one.second, one.microsecond, zone
+    return one.hour, one.minute, one.second, one.microsecond, zone, one.fold
 
 
 PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
@@ -45,6 +47,7 @@ PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     datetime: lambda one: (one.year, one.month, one.day, *_clock(one)),
     timedelta: lambda one: (one.days, one.seconds, one.microseconds),
     timezone: lambda one: one.__getinitargs__(),
+    ZoneInfo: lambda one: (one.key,),
     PosixPath: lambda one: (str(one),),
     PurePosixPath: lambda one: (str(one),),
     re.Pattern: lambda one: (one.pattern, one.flags),
@@ -59,7 +62,9 @@ BY_NAME = {kind.__name__: kind for kind in (*PLAIN, object)}
 
 def built(name: str, parts: list[Any]) -> Any:
     """Put together what `PARTS` took apart."""
-    return re.compile(*parts) if BY_NAME[name] is re.Pattern else BY_NAME[name](*parts)
+    if (kind := BY_NAME[name]) in (time, datetime):
+        return kind(*parts[:-1], fold=parts[-1])
+    return re.compile(*parts) if kind is re.Pattern else kind(*parts)
 
 
 def plain_base(kind: type) -> Any:
@@ -67,13 +72,18 @@ def plain_base(kind: type) -> Any:
     return next((base for base in kind.__mro__ if base in MUTABLE or base in IMMUTABLE), None)
 
 
-def standard_exception(module: str, name: str) -> type[BaseException] | None:
+def standard_class(module: str, name: str) -> type | None:
     """Find one of the standard library's. Not unittest's, some of which end a test as if it had passed."""
     top = module.partition(".")[0]
     if top == "unittest" or top not in sys.stdlib_module_names:
         return None
     found = vars(sys.modules.get(module, builtins)).get(name)
-    return found if type(found) is type and issubclass(found, BaseException) else None
+    return found if type(found) in (type, ABCMeta) else None
+
+
+def standard_exception(module: str, name: str) -> type[BaseException] | None:
+    found = standard_class(module, name)
+    return found if found and issubclass(found, BaseException) else None
 
 
 def items_of(container: Any, base: Any) -> list[Any]:
