@@ -53,6 +53,7 @@ _SPELLINGS = [
         (r"(?<=° ) ?(?:(c)elsius|(f)ahrenheit)\b", r"\1\2"),
         (r"\b([kcm]?m|ft|mi)([23])\b(?<=\d [a-z]{2}[23])", r"\1^\2"),
         (r"(?<=\d) ?([ap])\. ?m\b", r" \1m"),
+        (r"(?<![\d:])0?(\d\d?):00 ?([ap]m)\b", r"\1 \2"),
         (r"(?<!\w)[~≈#] ?(?=\d)", ""),
         (r"(?<![\d ]) ?\b(?:minus|negative) (?=\.?\d)|^ *- (?=\d)|(?:(?<=utc)|(?<=gmt))-(?=\d)", " -"),
         (r"(?:(?<=\d)|(?<=\d[%s])|(?<=\d° )) ?- ?(?=[$€£]?\d)", " to "),
@@ -178,9 +179,9 @@ def _pieces() -> re.Pattern[str]:
 
 
 def _words_in(text: str) -> Iterator[Word]:
-    is_formula = bool(re.search(r"[-+*/^=\\]|\d ?\]|\d ?, ?\d.?\)|^\d\d?!$", text)) and not re.search(
-        r"(?<![\\\w])[^\W\d]{4}", text
-    )
+    is_formula = bool(
+        re.search(r"[-+*/^=\\]|\d ?\]|\d ?, ?\d.?\)|^(?:\d\d?|[knx])!$|\([a-z]!\)", text)
+    ) and not re.search(r"(?<![\\\w])[^\W\d]{4}", text)
     is_quoted = bool(re.search(r"(?<!\S)['\"]", text))
     last = ""
     for piece in _pieces().finditer(text):
@@ -215,6 +216,10 @@ def _is_article(word: str, last: str, after: str) -> bool:
 def _says_something(symbol: str, before: str, after: str, is_formula: bool) -> bool:
     if symbol == "/":
         return not (before.isalpha() and after[:2].isalpha() and len(before + after[:2]) == 4)
+    if symbol == ".":  # .NET
+        return before[-1:] in ("", " ") and after[:2].isalpha()
+    if symbol == "-" and re.match(r"(?:.? )?-\0[^\W\d]{2}", f"{before}\0{after}"):  # --force
+        return True
     if symbol == "-":
         is_hyphen = re.search(r"(?:[^\W\d]{2}|[A-Z])\0\w|\w\0[^\W\d]{2}", f"{before}\0{after}")
         return is_formula and not is_hyphen

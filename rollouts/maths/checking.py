@@ -31,6 +31,11 @@ _PLAIN_LIST = re.compile(r"-?\d{1,2}(?:, ?-?\d{1,2})+")
 """To the parser a set, so a repeated root would not count."""
 _FLOAT = re.compile(r"-?\d*\.\d{12,}")
 """What a program made of a fraction, so its last digits are no part of the answer."""
+_LABEL = re.compile(r"^\\text ?\{[A-Za-z ]+\} ?= ?")
+_TYPESETTING = re.compile(r"[\s{}]|\\(?:[dt](?=frac)|(?=frac)|cdot|times|left|right)")
+_ALGEBRA = re.compile(r"(?:frac|\\sqrt|[-+*/^().\d]|[A-Za-z](?![A-Za-z]{2}))++")
+_NAME = re.compile(r"(?!frac)[A-Za-z]+\d*(?:\^(?:-1|\*))?(?:\(.*\))?")
+"""Such as x, AB or f(2)."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,11 @@ def _check_value(given: str, right: str, question: str) -> Check:
     if max(len(given), len(right)) > LONGEST:
         return Check(given == right or None, "an answer is too long to read")
     given, right = tidied(given), tidied(right)
+    given = given if "=" in right else _LABEL.sub("", given)
     if given == right:
         return Check(True, "")
+    if _is_unsolved(given, right, question):
+        return Check(False, "one answer is an equation, and the other only a side of it")
     if times := _check_times(as_text(given), as_text(right)):
         return times
     expected = quantity_in(right, letters=False)
@@ -105,6 +113,21 @@ def _check_value(given: str, right: str, question: str) -> Check:
     ):
         return _check_expression(stated.value, expected.value, stated.size / expected.size)
     return check
+
+
+def _is_unsolved(given: str, right: str, question: str) -> bool:
+    """Whether an equation would pass for its right side, as 2x+3=7 for 7. Not if its left is asked for."""
+    if ("=" in given) == ("=" in right):
+        return False
+    left = _TYPESETTING.sub("", (given if "=" in given else right).partition("=")[0])
+    letters = set(re.findall("[A-Za-z]", re.sub("frac|sqrt", "", left)))
+    if not letters or not _ALGEBRA.fullmatch(left) or _NAME.fullmatch(left):
+        return False
+    # A solver writes a+b=7 for the sum that was asked for in words.
+    if "=" in given and len(letters) > 1:
+        return False
+    asked = _TYPESETTING.sub("", question)
+    return not re.search(rf"(?<![\d+^-]){re.escape(left)}(?![\d=+^-])", asked)
 
 
 def _same_unit(first: Quantity, second: Quantity) -> bool:
@@ -151,6 +174,8 @@ def _check_expression(given: str, right: str, factor: Fraction) -> Check:
         return Check((factor == 1 and matches(texts[0], texts[1:])) or None, "an answer has words in it")
     if all(map(_PLAIN_LIST.fullmatch, texts)) and given.count(",") != right.count(","):
         return Check(False, "the lists differ in length")
+    if {_bracketed(given), _bracketed(right)} == {"set", "sequence"}:
+        return Check(False, "only one answer is a set")
     if _marks_in(given) != _marks_in(right):
         return Check(None, "an answer has marks that the parser would drop")
     given, right = (_for_parser(*pair) for pair in ((given, stated), (right, expected)))
@@ -163,6 +188,14 @@ def _check_expression(given: str, right: str, factor: Fraction) -> Check:
             return Check(None, "an answer cannot be read as mathematics")
         case verdict:
             return Check(verdict == "equal", "")
+
+
+def _bracketed(text: str) -> str:
+    """Whether it is a plain set, or a plain tuple or interval. To the parser {1, 2} is (1, 2)."""
+    inside = re.fullmatch(
+        r"(\\\{|[(\[])[^()\[\]|:]*,[^()\[\]|:]*(?:\\\}|[)\]])", re.sub(r"\\left|\\right", "", text)
+    )
+    return "" if not inside else "set" if inside[1] == r"\{" else "sequence"
 
 
 def _marks_in(text: str) -> list[str]:

@@ -72,11 +72,8 @@ def _verdict(given: str, right: str) -> str:
         expected, stated = _parsed(right), _parsed(given)
     except Exception:  # the parser raises no class of its own
         return "unreadable"
-    return (
-        "equal"
-        if verify(expected, stated, timeout_seconds=None) and _close(expected, stated)
-        else "different"
-    )
+    same = verify(expected, stated, allow_set_relation_comp=True, timeout_seconds=None)
+    return "equal" if same and _close(expected, stated) else "different"
 
 
 def _parsed(text: str) -> Any:

@@ -29,7 +29,7 @@ O’Neil | O'Neil ;; AC/DC | ACDC ;; Hall & Oates | Hall and Oates ;; **Oslo** |
 a speed of a car | speed of car ;; Help! | help ;; vitamin a deficiency | Vitamin A deficiency
 B negative | B− ;; F♯ | f# ;; COVID-19 | Covid 19 ;; B-52 | B52 ;; X-ray | x ray
 "Apollo 13" | Apollo 13 ;; 1,2,3 | 1, 2, 3 ;; a T-shirt | t shirt ;; ? | ?
-$1.5M | $1,500,000 ;; $x$ | x
+$1.5M | $1,500,000 ;; $x$ | x ;; 9 am | 9:00 a.m. ;; .net | .NET ;; ...And Justice | and justice
 """)
 DIFFERENT = pairs("""
 3/4 | 34 ;; .7 | 7 ;; 2,5 | 25 ;; 2.5 | 25 ;; 2½ | 21/2 ;; 10³ | 103 ;; 4:15 | 415 ;; 4:15 | 4.15
@@ -41,6 +41,7 @@ B♭ | B ;; Na+ | Na ;; UTC-3 | UTC+3 ;; UTC-3 | UTC 3 ;; x+y | x-y ;; x-y | xy 
 2(x+1) | 2x+1 ;; [0, 1] | (0, 1) ;; f'(x) | f(x) ;; == | != ;; 5! | 5 ;; A, C | C ;; A and C | and C
 Vitamin | Vitamin A ;; type A virus | type virus ;; A minor | minor ;; A, B | AB ;; má | mà ;; мой | мои
 か | が ;; कि | क ;; 👍 | 👎 ;; 9 am | 9 pm ;; twenty-one | one ;; 1/0 | 0
+.NET | NET ;; the .env file | env file ;; --force | force ;; n! | n ;; O(n!) | O(n) ;; 9:05 am | 9 am
 """)
 
 

@@ -84,6 +84,8 @@ y = 1+2x | y=2x+1 ;; \begin{pmatrix} 0.5 \\ 2 \end{pmatrix} | \begin{pmatrix} 1/
 1 | \sin^2 x + \cos^2 x ;; 0.25} or rather \boxed{\tfrac14 | 1/4
 \left( 3, \frac{\pi}{2} \right) | (3,\pi/2) ;; 41 \text{ months} | 41
 5^{\text{th}} | 5 ;; \approx 5 | 5 ;; 0.\dot{1}\dot{2} | 4/33 ;; \mathbf{8} \text{ cats} | 8 ;; 8元 | 8
+f(2) = 7 | 7 ;; a+b = 7 | 7 ;; 3+4 = 7 | 7 ;; a_1 = 7 | 7 ;; 7 | x = 7 ;; 7 = 2x+3 | 2x+3 = 7 ;; AB = 7 | 7
+f^{-1}(2) = 7 | 7 ;; \text{Area} = 7 | 7 ;; \frac{dy}{dx} = 7 | 7 ;; 0 \le x \le 1 | [0, 1] ;; 2, 1 | \{1, 2\}
 """)
 WRONG = pairs(r"""
 4 | 4h ;; 4s | 4 ;; 4m | 4g ;; \frac12 b | \frac12 b h ;; 4 | 4 m ;; 4 xyz | 4 ;; R-r | r-R ;; 4 | 4i
@@ -101,6 +103,8 @@ x = 0.0 | x = 10^{-9} ;; 10^{-20}x | 10^{-21}x ;; 0.1234567 | 0.1234568 ;; 0.\ov
 (1,2) | (2,1) ;; 1, 2, \ldots | 1, 2 ;; 0.25} or \boxed{4 | 1/4
 3\text{M} | 3 ;; 3\mathbf{v} | 3 ;; 3万 | 3 ;; 3 \text{ mW} | 3 \text{ MW} ;; 1, 1, 2 | 1, 2 ;; AB | BA
 1:2:3 | 1:3:2 ;; 3/4/2020 | 6/8/2020 ;; A1_{16} | A1_{12} ;; 0.4999999 | \frac12
+2x+3 = 7 | 7 ;; x^2 = 4 | 4 ;; \frac{x}{2} = 4 | 4 ;; -x = 4 | 4 ;; 0 | x+y = 0 ;; \{1, 2\} | (1, 2)
+(1, 2) | \{1, 2\} ;; 0 < x \le 1 | [0, 1]
 """)
 
 
@@ -122,6 +126,11 @@ def test_nothing_that_carries_meaning_is_dropped():
 )
 def test_the_scale_that_the_question_asks_for_may_be_repeated(question, given):
     assert is_paid(given, "3", question)
+
+
+def test_an_equation_is_paid_only_where_its_left_side_is_asked_for():
+    assert is_paid("2x+3 = 7", "7", "If $x = 2$, what is $2x + 3$?")
+    assert not is_paid("2x = 14", "14", "Solve $2x = 28$.")
 
 
 def test_gsm8k_gives_a_number_for_every_task_and_hides_its_solution(outside_data):
