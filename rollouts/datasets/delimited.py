@@ -15,6 +15,8 @@ from rollouts.errors import Refusal
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 50
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\n', re.IGNORECASE)
+_RULE = re.compile(r"[-=:+]{4,}")
+"""What Markdown and database clients draw under a header."""
 _QUOTATION_IN_CELL = re.compile(r'(?:^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
 
 csv.field_size_limit(2**30)
@@ -42,6 +44,7 @@ def _table(name: str, lines: list[Line]) -> FileTable:
     # Files joined end to end repeat their header, and what stands above it.
     heading = {_key(cells) for _, cells in lines[: start + 1]}
     reasons |= {number: "a repeated heading" for number, cells in body if _key(cells) in heading}
+    reasons |= {number: "a rule" for number, cells in body[:1] if _RULE.fullmatch("".join(cells))}
     body = [line for line in body if line[0] not in reasons]
     reasons |= dict.fromkeys(total_lines(name, body), "a total")
     body = [line for line in body if line[0] not in reasons]

@@ -26,6 +26,7 @@ _TOTAL = re.compile(
     r"(?: (?:questions|rows|items|points|score|général|general))?(?: ?[:：(] ?(?:\d+(?: \w+)?\)?)?)?",
     re.IGNORECASE,
 )
+_TOTAL_OF = re.compile(r"(?:grand )?(?:totals?|sum)(?: [^\W\d]+){1,3}:?", re.IGNORECASE)
 _FIGURE = re.compile(r"[$€£]?\s?(-?\d[\d.,\s]{0,30})(?:[%$€£]|[^\W\d]+)?")
 
 
@@ -76,7 +77,8 @@ def total_lines(name: str, body: Sequence[Line]) -> set[int]:
     totals: set[int] = set()
     whole, section = _Sums(), _Sums()
     for index, (number, cells) in enumerate(body if end and len(body) > 1 else ()):
-        named = labelled[index] or (index == len(body) - 1 and _stands_out(body))
+        is_last = index == len(body) - 1
+        named = labelled[index] or (is_last and (_TOTAL_OF.fullmatch(_label(cells)) or _stands_out(body)))
         if named and (whole.explain(cells) or section.explain(cells)):
             totals.add(number)
             section = _Sums()

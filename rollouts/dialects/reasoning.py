@@ -31,6 +31,7 @@ _HARMONY_REPLY = _HARMONY_ROLE + r"<\|channel\|>(?:final|commentary)\s*<\|messag
 
 KNOWN_MARKS = (
     Marks("<think>", "</think>"),
+    Marks("<thinking>", "</thinking>"),
     Marks("[THINK]", "[/THINK]"),
     Marks("◁think▷", "◁/think▷"),
     Marks("<seed:think>", "</seed:think>"),
@@ -56,6 +57,8 @@ class Parts:
     thoughts: list[str]
     """As they were written, without their marks."""
     rest: str
+    spans: list[tuple[int, int]]
+    """Where the thoughts stand, with their marks."""
     unclosed: Marks | None = None
     """Those of the last thought, if the text ends inside it."""
 
@@ -78,6 +81,7 @@ def find_thoughts(output: str, marks: Sequence[Marks]) -> Parts:
     """
     scanner, elements = _scanner(tuple(marks)), _elements(output)
     thoughts: list[str] = []
+    spans: list[tuple[int, int]] = []
     rest, kept, position = "", 0, 0
     while found := scanner.search(output, position):
         kind, _, number = (found.lastgroup or "").partition("_")
@@ -85,22 +89,26 @@ def find_thoughts(output: str, marks: Sequence[Marks]) -> Parts:
         if kind == "start":
             own, rest = marks[int(number)], rest + output[kept : found.start()]
             if not (end := re.compile(own.ends).search(output, position)):
-                return Parts([*thoughts, output[position:]], rest, own)
+                return Parts(
+                    [*thoughts, output[position:]], rest, [*spans, (found.start(), len(output))], own
+                )
             thoughts.append(output[position : end.start()])
+            spans.append((found.start(), end.end()))
             kept = position = end.end()
         elif kind == "end" and not thoughts:
             thoughts.append(output[: found.start()])
+            spans.append((0, position))
             kept = position
         elif kind == "tag":
             position = elements.get(found.start(), position)
-    return Parts(thoughts, rest + output[kept:])
+    return Parts(thoughts, rest + output[kept:], spans)
 
 
 @lru_cache(maxsize=16)
 def _scanner(marks: tuple[Marks, ...]) -> re.Pattern[str]:
-    # A mark right after a backtick is being talked about.
+    # A mark in backticks is being talked about, but a thought may end in code.
     starts = (rf"(?<!`)(?P<start_{n}>{one.starts})" for n, one in enumerate(marks))
-    ends = (rf"(?<!`)(?P<end_{n}>{one.ends})" for n, one in enumerate(marks))
+    ends = (rf"(?P<end_{n}>(?<!`)(?:{one.ends})|(?:{one.ends})(?!`))" for n, one in enumerate(marks))
     return re.compile("|".join([*starts, *ends, r"(?P<tag><[\w.:-]+>)", _JSON_VALUE]))
 
 

@@ -23,6 +23,8 @@ _LOOSE_SPLITS = ("mode", "phase", "stage", "subset", "partition", "set")
 """These have other uses too, so they count only where they name a split and nothing else."""
 _HELD_OUT_FLAGS = ("is_eval", "is_validation", "is_val", "is_test", "held_out", "eval", "validate")
 _TRAINING_FLAGS = ("is_train", "is_training", "train", "training")
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_ABOUT = ("metadata", "meta", "extra_info", "info")
 _BY_TURN = ("turn_rewards", "step_rewards", "per_turn_rewards", "rewards")
 _LIKE_REWARD = re.compile(r"(.*_)?(rewards?|scores?|return|grade|resolved|passed|correct)|rewards?_.*")
 _LIKE_ACTS = re.compile(
@@ -73,11 +75,18 @@ def _read_place(entry: Entry, source: Source) -> None:
             keep(episode, Unread(key, "a step that is no whole number from 0", given.rest[key]))
         else:
             entry.split = paths.split_of_file(source)
-            inner = _stated_split(Fields(object_at(episode.metadata, "metadata")), episode)
+            inner = _inner_split(episode)
+    elif entry.step is None and entry.group:
+        inner = _inner_split(episode)
     stated = _stated_split(given, episode) or inner
     entry.split = stated or entry.split
     if entry.task is None and (stated or entry.step is not None):  # only a group has a step and a split
         entry.task = fields.task_of(episode)
+
+
+def _inner_split(episode: Episode) -> Split | None:
+    splits = (_stated_split(Fields(object_at(episode.metadata, key)), episode) for key in _ABOUT)
+    return next(filter(None, splits), None)
 
 
 def _stated_split(given: Fields, episode: Episode) -> Split | None:
@@ -89,7 +98,7 @@ def _stated_split(given: Fields, episode: Episode) -> Split | None:
         if isinstance(name, str) and name.isalpha() and (split := paths.split_called(name)):
             return split
     for name in (*_HELD_OUT_FLAGS, *_TRAINING_FLAGS):
-        if isinstance(flag := given.peek(name), bool):
+        if (flag := _FLAGS.get(as_text(given.peek(name)).lower())) is not None:
             return "train" if flag == (name in _TRAINING_FLAGS) else "eval"
     return None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from rollouts.episode import ToolCall
 from rollouts.formats import Json
-from rollouts.formats.fields import Fields, as_text, decoded, is_blank, snake_case
+from rollouts.formats.fields import Fields, as_text, decoded, is_blank, snake_case, without
 from rollouts.formats.unread import Unread, quoted
 
 CALL_IDS = ("tool_call_id", "call_id", "tool_use_id", "id")
@@ -20,6 +20,7 @@ _OUTPUTS = ("content", "output", "result", "response", "outputs", "value", "text
 _OPAQUE = ("signature", "thought_signature", "thinking_signature", "text_signature", "encrypted_content")
 """Only their provider can read these."""
 _MEDIA = re.compile("image|audio|video|file|document|inline_data")
+_ERROR_AS_JSON = re.compile(r'\{\s*(?:"error":\s*"[^"]|.*"isError":\s*true\s*\}\s*\Z)', re.DOTALL)
 _KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "summary_text", "refusal"), "text"),
     **dict.fromkeys(("user_prompt", "system_prompt"), "text"),
@@ -116,8 +117,10 @@ class Content:
             failed, output = failed or as_text(output["type"]).startswith("error"), output["value"]
         elif isinstance(output, dict) and (marked := Fields(output).peek("is_error", "error")) is not None:
             failed = failed or bool(marked)  # Gemini's, and MCP's
+        elif failed is None and isinstance(output, str) and _ERROR_AS_JSON.match(output):
+            failed = True
         if not (text := self.text_in(output, place)) and failed:
-            error = given.take("error_text", "error")
+            error = given.take("error_text", "error", "errors", "exception")
             cause = error.get("message", error) if isinstance(error, dict) else error
             text = "" if isinstance(cause, bool) else as_text(cause)
         return Result("", "", text, failed)
@@ -264,12 +267,14 @@ def _has_failed(given: Fields) -> bool | None:
     signs = []
     if (flag := given.take("is_error", "tool_error", "failed")) is not None:
         signs.append(flag not in (False, "false", "False", ""))
-    if not is_blank(error := given.peek("error", "error_text")):
+    if not is_blank(error := given.peek("error", "error_text", "errors", "exception")):
         signs.append(bool(error))
     if isinstance(succeeded := given.peek("success", "ok"), bool):
         signs.append(not succeeded)
     if isinstance(code := given.peek("exit_code", "returncode", "return_code"), int):
         signs.append(code != 0)
-    if isinstance(status := given.peek("status", "outcome"), str):
+    if isinstance(status := given.peek("status", "outcome", "state"), str):
         signs.append(status.lower() in ("error", "failed", "failure", "timeout", "denied"))
+    if not signs and isinstance(about := given.peek("metadata"), dict):
+        return _has_failed(Fields(without(about, "metadata")))
     return any(signs) if signs else None

@@ -148,6 +148,7 @@ def _unwrapped(message: Any) -> Json:
 @lru_cache(maxsize=256)
 def _known_role(name: str) -> str | None:
     letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).lower()
+    letters = letters.removeprefix("messagerole").removeprefix("role")  # an enum's member, printed
     return _ROLES.get(letters.removesuffix("chunk").removesuffix("message"))
 
 
@@ -208,8 +209,10 @@ def _add_fields(given: Fields, said: Said) -> None:
     content, place = said.content, said.content.place
     beside = Fields(object_at(given.rest, "additional_kwargs"))  # LangChain's
     _add_calls(given, content)
-    if not content.calls:
-        _add_calls(beside, content)
+    about = Fields(object_at(given.rest, "metadata") if said.role == "assistant" else {})
+    for inner in (beside, about):
+        if not content.calls:
+            _add_calls(inner, content)
     for number, result in enumerate(listed_of(given.take("tool_responses", "tool_results")), 1):
         its = Fields(result if isinstance(result, dict) else {"content": result})
         content.add_result(its, f"{place}, result {number}")
@@ -222,7 +225,7 @@ def _add_fields(given: Fields, said: Said) -> None:
         content.keep_rest(given, place)
         return
     said.fields = {key: value for key, value in given.rest.items() if value not in ([], {})}
-    said.reward = given.take(*_REWARDS)
+    said.reward = (given if given.key(*_REWARDS) else about).take(*_REWARDS)
     content.unread += [
         Unread(place, f"the field {quoted(key)}", value)
         for key, value in given.filled.items()

@@ -7,7 +7,16 @@ from typing import Any
 from rollouts.credit import rewards_of
 from rollouts.episode import Advantage, Episode, Score, ScoreRole
 from rollouts.formats import Json
-from rollouts.formats.fields import SOURCE, Fields, advantages_of, decoded, number_of, score_of, snake_case
+from rollouts.formats.fields import (
+    SOURCE,
+    Fields,
+    advantages_of,
+    decoded,
+    number_of,
+    score_of,
+    snake_case,
+    without,
+)
 from rollouts.formats.unread import Unread, keep, keep_bookkeeping, quoted
 
 TOTALS = ("reward", "total_reward", "final_reward", "episode_reward", "reward_total", "episode_return")
@@ -31,7 +40,9 @@ def pay(episode: Episode, value: Any, place: str = "reward", weights: Json | Non
     If its turns have rewards already, this is their total. Where they add up to another, they become metrics.
     """
     reader, turns = _Reader(place, len(episode.turns), weights or {}), len(episode.turns)
-    name = "turn_reward" if isinstance(value := decoded(value), list) and len(value) > 1 else "reward"
+    name = (
+        "turn_reward" if isinstance(value := _by_name(decoded(value)), list) and len(value) > 1 else "reward"
+    )
     scores = list(reader.scores(name, value, None))
     total, by_turn = rewards_of(scores, turns), rewards_of(episode.scores, turns)
     if total and by_turn and math.isclose(total.total, by_turn.total, abs_tol=1e-6):
@@ -70,6 +81,18 @@ def is_paid(episode: Episode) -> bool:
     return any(score.role == "reward" for score in episode.scores)
 
 
+def _by_name(value: Any) -> Any:
+    """Make a dict of a list whose items each name their reward, which is no list by turn."""
+    names = (
+        [one.get("name") if isinstance(one, dict) else None for one in value]
+        if isinstance(value, list)
+        else []
+    )
+    if names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names):
+        return {one["name"]: without(one, "name") for one in value}
+    return value
+
+
 def _as_metric(score: Score) -> Score:
     return score.model_copy(update={"role": "metric"}) if score.role == "reward" else score
 
@@ -86,7 +109,9 @@ class _Reader:
             return
         given = Fields(value)
         self.words |= {key: given.rest.pop(key) for key in value if _is_words(key, value[key])}
-        if (total := given.take(*_TOTAL_AMONG_PARTS)) is not None:
+        # verl's reward functions return their score beside what they only log.
+        totals = (*_TOTAL_AMONG_PARTS, "score") if {"acc", "pred"} & value.keys() else _TOTAL_AMONG_PARTS
+        if (total := given.take(*totals)) is not None:
             yield from self._named(name, total, turn, "reward")
         for key, part in value.items():
             if key in given.rest:
@@ -120,4 +145,6 @@ class _Reader:
 
 
 def _is_words(key: str, value: Any) -> bool:
+    if key == "pred":  # the answer, which may be a number
+        return value is not None
     return snake_case(key) in _WORDS and isinstance(value, str | list | dict) and number_of(value) is None

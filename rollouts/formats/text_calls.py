@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
+from rollouts.dialects.reasoning import KNOWN_MARKS, find_thoughts
 from rollouts.formats import Json
 from rollouts.formats.content import Content, Result
 from rollouts.formats.fields import as_text, decoded, listed_of
@@ -31,11 +32,14 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _RESULT = re.compile(r"<tool_(?:response|result)>(.*?)(?:</tool_(?:response|result)>|\Z)", re.DOTALL)
+_LAST_TAG = re.compile(r"</(\w{1,99})>\Z")
+_TAGGED_RESULT = re.compile(r"<(information|result|observation|output)>(.*)</\1>", re.DOTALL)
 _OBSERVED = re.compile(r"\s*+(OBSERVATION:|EXECUTION RESULT of|<function_results>)", re.IGNORECASE)
 _MARKUP = re.compile(
     r"<(?:\w{1,20}:)?(?:tool_?calls?|tool_use|tool_code|function_calls?|functioncall|use_mcp_tool)>"
     r"|<[|｜]tool[_▁]calls?[\w▁]{0,20}[|｜]?>|<start_function_call>|<function=|<invoke name=|\[TOOL_CALLS\]"
-    r"|<\|python_tag\|>|\bto=functions\.|^Action Input:|^```tool_code",
+    r"|<\|python_tag\|>|\bto=functions\.|^Action Input:|^```tool_code"
+    r"|<execute_(?:bash|ipython)>|(?<=</search>)\s*+<(?:information|result)>",
     re.MULTILINE | re.IGNORECASE,
 )
 
@@ -58,10 +62,16 @@ def read_text_calls(conversation: Sequence[Said], *, as_calls: bool) -> None:
             answered = following is not None and _answers(following)
             if as_calls and (answered or not structured):
                 called = _take_calls(content, answered)
+            if as_calls and not called and following and following.role != "assistant":
+                called = _take_tagged_call(content, following.content)
             if called and following and following.role == "user" and _OBSERVED.match(following.content.text):
                 following.content.results.append(Result("", "", following.content.text))
                 following.content.texts = []
-            if not called and (markup := _MARKUP.search(_spoken(content.text)[1])):
+            if (
+                not called
+                and _MARKUP.search(content.text)
+                and (markup := _MARKUP.search(_spoken(content.text)))
+            ):
                 what = f"the markup {quoted(markup[0])}, which is left as text and counts as no call"
                 content.unread.append(Unread(content.place, what))
 
@@ -72,35 +82,51 @@ def _answers(said: Said) -> bool:
     )
 
 
-def _spoken(text: str) -> tuple[str, str]:
-    """Its thought, if a template opened that or it was never closed, and the rest. A thought is no act."""
-    thought, closing, rest = text.partition("</think>")
-    in_a_call = thought.rfind("<tool_call>") > thought.rfind("</tool_call>") and "</tool_call>" in rest
-    if closing and (text.lstrip().startswith("<think>") or not in_a_call):
-        return thought + closing, rest
-    return (text, "") if text.lstrip().startswith("<think>") else ("", text)
+def _spoken(text: str) -> str:
+    """The text with blanks in place of its thoughts, since a thought is no act."""
+    pieces, position = [], 0
+    for start, end in find_thoughts(text, KNOWN_MARKS).spans:
+        pieces += [text[position:start], " " * (end - start)]
+        position = end
+    return "".join(pieces) + text[position:]
 
 
 def _take_calls(content: Content, answered: bool) -> bool:
-    thought, text = _spoken(content.text)
-    if answered and _BARE_CALL.match(text):  # Llama's, once its special token is gone
-        text = f"<|python_tag|>{text}"
-    left, position, fences = [thought], 0, 0
-    for found in _CALL.finditer(text):
-        before, body = text[position : found.start()], found[found.lastgroup or 0]
+    if not answered and not _MARKUP.search(content.text):
+        return False
+    text, spoken = content.text, _spoken(content.text)
+    if answered and _BARE_CALL.match(spoken):  # Llama's, once its special token is gone
+        start = len(spoken) - len(spoken.lstrip())
+        text, spoken = (f"{one[:start]}<|python_tag|>{one[start:]}" for one in (text, spoken))
+    left, position, fences = [], 0, 0
+    for found in _CALL.finditer(spoken):
+        before, body = spoken[position : found.start()], text[slice(*found.span(found.lastgroup or 0))]
         fences += before.count("```")
         shown_as_code = fences % 2 or before.endswith("`")
         if answered or (_OPENS_AS_CALL.match(body) and not shown_as_code):
-            left.append(before)
+            left.append(text[position : found.start()])
             for call in _calls_in(body):
                 content.add_call(call, f"{content.place}, call {len(content.calls) + 1}")
         else:
-            left.append(before + found[0])
+            left.append(text[position : found.end()])
             fences += found[0].count("```")
         position = found.end()
     if content.calls:
         content.texts = [_AROUND_CALLS.sub("", "".join([*left, text[position:]])).strip()]
     return bool(content.calls)
+
+
+def _take_tagged_call(content: Content, reply: Content) -> bool:
+    """Read a tag that is named after its tool, as Search-R1's is. Only the reply shows that it was a call."""
+    result = _TAGGED_RESULT.fullmatch(reply.text.strip())
+    name = result and _LAST_TAG.search(spoken := _spoken(content.text).rstrip())
+    if not result or not name or (start := spoken.rfind(f"<{name[1]}>")) < 0:
+        return False
+    body = content.text[start + len(name[1]) + 2 : name.start()]
+    content.add_call({"name": name[1], "arguments": body.strip()}, f"{content.place}, call 1")
+    content.texts = [(content.text[:start] + content.text[name.end() :]).strip()]
+    reply.results, reply.texts = [Result("", "", result[2].strip())], []
+    return True
 
 
 def _calls_in(body: str) -> Iterator[Json]:

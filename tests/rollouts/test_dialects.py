@@ -177,13 +177,16 @@ ANALYSIS = "<|channel|>analysis<|message|>"
         ("[THINK]a </think> <run>b</run>[/THINK]c", "a </think> <run>b</run>", "c"),
         ("<answer>the <think> tag</answer>", "", "<answer>the <think> tag</answer>"),
         ("Write `<think>` first.", "", "Write `<think>` first."),
+        ("End with `</think>` only.", "", "End with `</think>` only."),
+        ("I use `<run>a</run>`</think>b", "I use `<run>a</run>`", "b"),
+        ("<thinking><run>a</run></thinking>b", "<run>a</run>", "b"),
         (
             f"{ANALYSIS}a<|end|><|start|>assistant{ANALYSIS}b<|end|><|start|>assistant<|channel|>final<|message|>c",
             "a\n\nb",
             "c",
         ),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_every_thought_is_reasoning_and_a_quoted_mark_is_not_one(output, reasoning, rest):
     assert split_reasoning(output) == (reasoning, rest)

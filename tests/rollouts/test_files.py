@@ -74,6 +74,8 @@ QUIZ = ["What is 2 + 3?,5", "What is 4 + 4?,8"]
         (["Rechnen,März 2026", "Frage,Antwort", *QUIZ], [1]),
         (["Rechnen,Klasse A", "", "Frage,Antwort", *QUIZ], [1]),
         (["Sums,", "question,answer", QUIZ[0], "Sums,", "Question,Answer", QUIZ[1]], [1, 4, 5]),
+        (["question,answer", *QUIZ, "Total of all answers,13"], [4]),
+        (["| question | answer |", "|---|:-:|", *(f"| {row.replace(',', ' | ')} |" for row in QUIZ)], [2]),
     ],
     ids=lambda value: "|".join(map(str, value)),
 )

@@ -235,6 +235,13 @@ def test_results_find_their_calls(read, results):
         (heard([{"toolResult": {"content": [{"json": {}}], "status": "error"}}]), True),
         (heard([{"functionResponse": {"name": "x", "response": {"error": "No."}}}]), True),
         (heard([{"type": "tool-result", "output": {"type": "error-text", "value": "No."}}]), True),
+        (heard("No.", metadata={"is_error": True}), True),
+        (heard("", errors=["No."]), True),
+        (heard("No.", state="error"), True),
+        (heard('{"error": "No."}'), True),
+        (heard('{"content": [], "isError": true}'), True),
+        (heard('{"error": "", "rain": 0}'), False),
+        (heard('{"error": 0.03}'), False),
         (heard("Yes.", error=False, exit_code=0, status="success"), False),
         (heard("Error: is the first line of that log"), False),
     ],
@@ -248,6 +255,9 @@ def test_failures(read, result, failed):
     [
         ('<think><tool_call>{"name": "x"}</tool_call></think>No need.', []),
         ('<tool_call>{"name": "x", "arguments": "a </think> b"}</tool_call>', ["a </think> b"]),
+        ('[THINK]<tool_call>{"name": "x"}</tool_call>[/THINK]No need.', []),
+        ('<think>a</think>Hm.<think><tool_call>{"name": "x"}</tool_call></think>No need.', []),
+        ('<tool_call>{"name": "x", "arguments": "a"}</tool_call><think>b</think>', ["a"]),
         ("Calls go in a <tool_call> tag.", []),
         ('Like so:\n```\n<tool_call>{"name": "x"}</tool_call>\n```', []),
         ('<tool_call>{"name": "x", "arguments": "a </tool_call> b"}</tool_call>', ["a </tool_call> b"]),
@@ -256,6 +266,27 @@ def test_failures(read, result, failed):
 )
 def test_what_is_a_call_in_text(read, text, arguments):
     assert [one.arguments for one in read(chat(said(text))).episode.tool_calls] == arguments
+
+
+def test_a_tag_is_a_call_if_a_result_in_tags_answers_it(read):
+    asking = said("<think><search>Oslo</search></think>Let me see. <search> Lima </search>")
+    episode = read(chat(asking, USER | {"content": "<information>0 mm</information>"})).episode
+    assert episode.tool_calls == [ToolCall(name="search", arguments="Lima", result="0 mm")]
+    assert episode.turns[0].text == "Let me see."
+    assert read(chat(asking, USER)).episode.tool_calls == []
+
+
+def test_calls_and_a_reward_in_a_messages_metadata(read):
+    about = {"tool_calls": calling("x")["tool_calls"], "reward": 0.5}
+    episode = read(chat({"role": "MessageRole.ASSISTANT", "content": "Hm.", "metadata": about})).episode
+    assert [one.name for one in episode.tool_calls] == ["x"]
+    assert total_of(episode) == 0.5
+
+
+def test_rewards_that_are_listed_with_their_names_are_not_by_turn(read):
+    listed = [{"name": "right", "score": 1}, {"name": "brief", "value": 0.5}]
+    scores = read({"messages": TWO_TURNS, "rewards": listed}).episode.scores
+    assert [(one.name, one.turn, one.value) for one in scores] == [("right", None, 1), ("brief", None, 0.5)]
 
 
 def test_a_call_is_kept_once_however_often_it_is_written(read):
@@ -291,6 +322,7 @@ RECORDS = {
         ({"rewards": {"right": 1, "brief": 0.5}}, 1.5),
         ({"reward": 1, "rewards": {"right": 1, "brief": 0.5}}, 1),
         ({"reward": 1.25, "step_rewards": [0.25, 1]}, 1.25),
+        ({"reward": {"score": -1, "acc": False, "pred": "42"}}, -1),
         ({"finalReward": "0.5"}, 0.5),
     ],
     ids=str,
@@ -316,7 +348,8 @@ def test_rewards_on_messages(read):
         *(({"split": name, "step": 1}, "eval") for name in ("Val", "test", "dev", "held-out", "Evaluation")),
         ({"globalStep": 1}, "train"),
         ({"step": 1, "mode": "eval"}, "eval"),
-        ({"step": 1, "is_eval": True}, "eval"),
+        *(({"step": 1, "is_eval": flag}, "eval") for flag in (True, 1, "True")),
+        ({"step": 1, "extra_info": {"split": "test"}}, "eval"),
         ({"step": 1, "metadata": {"split": "validation"}}, "eval"),
     ],
     ids=str,

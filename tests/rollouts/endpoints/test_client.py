@@ -113,8 +113,8 @@ def test_commands_and_pages_load_without_the_sdks():
 def test_a_program_that_never_closes_its_client_still_ends():
     code = (
         "from rollouts.endpoints import Endpoint, client\n"
-        "endpoint = Endpoint(api='openai', url='http://127.0.0.1', model='m', input_price=0, output_price=0)\n"
-        "kept = client.EndpointClient(endpoint)"
+        "where = Endpoint(api='openai', url='http://127.0.0.1', model='m', input_price=0, output_price=0)\n"
+        "kept = client.EndpointClient(where)"
     )
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
