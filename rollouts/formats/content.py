@@ -20,7 +20,7 @@ _OUTPUTS = ("content", "output", "result", "response", "outputs", "value", "text
 _OPAQUE = ("signature", "thought_signature", "thinking_signature", "text_signature", "encrypted_content")
 """Only their provider can read these."""
 _MEDIA = re.compile("image|audio|video|file|document|inline_data")
-_ERROR_AS_JSON = re.compile(r'\{\s*(?:"error":\s*"[^"]|.*"isError":\s*true\s*\}\s*\Z)', re.DOTALL)
+_ERROR_AS_JSON = re.compile(r'\{\s*+(?:"error":\s*+"[^"]|.*"isError":\s*+true\s*+\}\s*+\Z)', re.DOTALL)
 _KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "summary_text", "refusal"), "text"),
     **dict.fromkeys(("user_prompt", "system_prompt"), "text"),
