@@ -87,13 +87,15 @@ function offerSteps(plot, { metric }) {
 }
 
 /** A value as it was measured, however the line is smoothed: the latest, or else the nearest to the cursor. */
-function legendValue(plot, [steps, values], row) {
+function legendValue(plot, [steps, values], row, drawn) {
   if (row == null) return format(values.findLast((one) => one != null));
-  return values[row] == null || row === plot.cursor.idx ? format(values[row]) : `${format(values[row])} at ${steps[row]}`;
+  const measured = format(values[row]);
+  const text = format(drawn) === measured ? measured : `${measured} (smoothed ${format(drawn)})`;
+  return values[row] == null || row === plot.cursor.idx ? text : `${text} at ${steps[row]}`;
 }
 
 function seriesOptions(drawn, { label, sparse }, index) {
-  const value = (plot, _, series, row) => legendValue(plot, [drawn.measured[0], drawn.measured[series]], row);
+  const value = (plot, point, series, row) => legendValue(plot, [drawn.measured[0], drawn.measured[series]], row, point);
   const stroke = colour(`series-${index % 9}`);
   const few = (plot, series) => plot.data[series].filter((one) => one != null).length < (sparse ? 60 : 2);
   return { label, stroke, value, width: 1.5, spanGaps: true, points: { show: few, size: 6, fill: stroke } };

@@ -47,6 +47,7 @@ def test_write_try_score_and_train(page, run, provider):
     fill(page, **{"judges.useful": True, "judges.useful.weight": 0.5})
     page.get_by_role("button", name="Launch").click()
     expect(page.locator("#run-progress")).to_contain_text("The model was retired.")
+    expect(page.locator("#run-controls .status")).to_have_text("failed")
     expect(page.locator("#run-judges")).to_contain_text("with no score")
     provider.default = verdict("yes")
     page.get_by_label("cap in dollars").fill("2")

@@ -121,7 +121,7 @@ def test_charts_share_a_cursor_smooth_and_lead_to_episodes(page, run):
     page.get_by_label("Smoothing").fill("0.5")
     point_at(2)
     # Rewards 1 then 0, with weights 0.5 and 1.
-    expect(reward.locator(".u-legend")).to_contain_text("0.333")
+    expect(reward.locator(".u-legend")).to_contain_text("0 (smoothed 0.333)")
     page.mouse.down()
     point_at(5)
     page.mouse.up()

@@ -52,7 +52,16 @@ def progress(run: Run) -> Context:
     queued = run.job is not None and run.status == Status.QUEUED
     why = why_queued(run.job) if run.job and queued else ""
     sampled = run.thinned > 0 and run.episodes.filter(stands_for__gt=1).exists()
-    return {"job": run.job, "why_queued": why, "receipt": receipt_of(run), "sampled": sampled}
+    context = {"job": run.job, "why_queued": why, "receipt": receipt_of(run), "sampled": sampled}
+    return context | {"stopped_by_judges": _stopped_by_judges(run)}
+
+
+def _stopped_by_judges(run: Run) -> bool:
+    """Whether it may need other limits for its judges before it can go on."""
+    if not (run.job and run.job.error and run.resumable):
+        return False
+    failed = run.status == Status.FAILED and run.job.tallies.filter(failed__gt=0).exists()
+    return failed or run.status == Status.PAUSED
 
 
 def figures(run: Run) -> Context:
