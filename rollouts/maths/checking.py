@@ -33,7 +33,7 @@ _FLOAT = re.compile(r"-?\d*\.\d{12,}")
 """What a program made of a fraction, so its last digits are no part of the answer."""
 _LABEL = re.compile(r"^\\text ?\{[A-Za-z ]+\} ?= ?")
 _TYPESETTING = re.compile(r"[\s{}]|\\(?:[dt](?=frac)|(?=frac)|cdot|times|left|right)")
-_ALGEBRA = re.compile(r"(?:frac|\\sqrt|[-+*/^().\d]|[A-Za-z](?![A-Za-z]{2}))++")
+_ALGEBRA = re.compile(r"(?>(?:frac|\\sqrt|[-+*/^().\d]|[A-Za-z](?![A-Za-z]{2}))+)")
 _NAME = re.compile(r"(?!frac)[A-Za-z]+\d*(?:\^(?:-1|\*))?(?:\(.*\))?")
 """Such as x, AB or f(2)."""
 
