@@ -10,7 +10,7 @@ from rollouts.masking.names import is_path, looks_random
 
 
 def secrets_of_server(name: str, settings: Mapping[str, Any]) -> Iterator[Secret]:
-    """Its key, and whatever is secret in its other settings, such as variables, arguments and options."""
+    """Yield a server's key, and the secrets in its variables, arguments and options."""
     if key := settings.get("key"):
         yield f"key of {name}", key
     yield from secrets_of({one: value for one, value in settings.items() if one != "key"})

@@ -44,7 +44,7 @@ class Scanned:
 
 
 def time_limit(size: int, seconds: float = MOST_SECONDS) -> float:
-    """For one detector on an episode of this many bytes."""
+    """Return the seconds that one detector gets for an episode of this many bytes."""
     return seconds + size * _SECONDS_PER_BYTE
 
 

@@ -188,7 +188,7 @@ class McpClient:
 
     @contextlib.contextmanager
     def _error_log(self) -> Iterator[TextIO]:
-        """For the server's stderr, which goes on to ours without its secrets."""
+        """Open a stream that passes the server's stderr on to ours, without its secrets."""
         reading, writing = os.pipe()
 
         def pass_on() -> None:

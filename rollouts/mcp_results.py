@@ -10,7 +10,7 @@ _MEDIA = ("image/", "audio/", "video/", "application/pdf")
 
 
 def text_of(result: Any) -> str:
-    """Its content, and then its structured content, unless that only says the same again."""
+    """Render a result's content, and then its structured content unless that repeats it."""
     texts = [_block(one) for one in result.content]
     if (structured := result.structured_content) is not None and not _repeats(structured, texts):
         texts.append(json.dumps(structured, ensure_ascii=False))

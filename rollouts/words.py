@@ -229,7 +229,7 @@ def _says_something(symbol: str, before: str, after: str, is_formula: bool) -> b
 
 
 def _unaccented(word: str) -> str:
-    """Only in the Latin and Greek alphabets. Elsewhere a mark makes another letter."""
+    """Drop accents in the Latin and Greek alphabets. Elsewhere a mark makes another letter."""
     if word.isascii():
         return word
     parts = unicodedata.normalize("NFD", word.translate(_LETTERS))

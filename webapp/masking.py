@@ -69,7 +69,7 @@ class MaskedText(_Masked, models.TextField):
 
 
 class TranscriptText(MaskedText):
-    """Its older rows were masked by a migration, so reading looks only for keys that are known by value."""
+    """Text whose older rows a migration masked, so reading looks only for keys known by value."""
 
     def from_db_value(self, value: str | None, *_: Any) -> str | None:
         return value and masker().by_value.text(value)

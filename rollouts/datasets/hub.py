@@ -60,7 +60,7 @@ def _parse(text: str) -> "HfUri":
 
 
 def _as_uri(text: str) -> str:
-    """In a form that the hub's client reads, which neither our names nor the viewer's addresses are."""
+    """Rewrite one of our names, or a viewer's address, in the form that the hub's client reads."""
     if text.startswith("hf://"):
         return text
     address = _ADDRESS.match(text)

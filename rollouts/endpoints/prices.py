@@ -73,7 +73,7 @@ class Prices:
         return '"ttl"' in json.dumps(self._endpoint.options)
 
     def _price(self, kind: str, prompt_tokens: int) -> float:
-        """For a million tokens of this kind, beside a prompt of that length."""
+        """Return the price of a million tokens of this kind, beside a prompt of that length."""
         side = "output" if kind == "output" else "input"
         own = self._endpoint.output_price if side == "output" else self._endpoint.input_price
         if (listed := getattr(self._listed, f"{kind}_mtok", None)) is None:

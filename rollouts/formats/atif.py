@@ -120,7 +120,7 @@ def _trial_of(path: Path) -> Path | None:
 
 
 def _read_rewards(episode: Episode, result: Json, trial: Path) -> None:
-    """Of several, the one called `reward` is the reward. Harbor does not add them up."""
+    """Read a trial's rewards. Of several, only `reward` pays, since Harbor does not add them up."""
     rewards = object_at(result, "verifier_result", "rewards") or paths.sidecar_json(
         trial / "verifier/reward.json"
     )

@@ -11,7 +11,7 @@ _MARKS = ("is_error", "sampled")
 
 
 def chat_of(episode: Episode) -> Json:
-    """With marks on the calls that failed and the turns that were not sampled, which an import reads."""
+    """Write an episode as a chat, with marks for an import on failed calls and unsampled turns."""
     opening = (one for n, said in enumerate(episode.messages) for one in _heard(said, f"call_opening_{n}"))
     # OpenAI's mark for what is not trained on: the policy did not write a worked example.
     messages = [one | {"weight": 0} if one["role"] == "assistant" else one for one in opening]

@@ -170,7 +170,7 @@ class Content:
         self.thoughts.append(text_of(thought.get("text", thought) if isinstance(thought, dict) else thought))
 
     def _add_unknown(self, part: Json, kind: str, place: str) -> None:
-        """It stays in the text too, where people, searches and judges will see it."""
+        """Record an unknown part, and keep it in the text for people, searches and judges."""
         if isinstance(text := part.get("text"), str):
             self.texts.append(text)
         elif medium := _MEDIA.search(kind):
@@ -252,7 +252,7 @@ def _is_shown(part: Any) -> bool:
 
 
 def _opened(record: Json, *wrappers: str) -> Fields:
-    """With the fields of an inner object, such as a call's `function`, beside its own."""
+    """Return a record's fields, with those of an inner object, such as a call's `function`."""
     given = Fields(record)
     key = given.key(*wrappers)
     if key is None or not isinstance(inner := decoded(given.rest[key]), dict) or key == "text":

@@ -157,7 +157,7 @@ def _read_scores(episode: Episode, sample: Json, log: Json) -> None:
 
 
 def _headline(log: Json) -> tuple[str, str]:
-    """Its scorer, and its key if that gives a dict. As in Inspect, one that names no result is ignored."""
+    """Return the headline's scorer and key. As in Inspect, one that names no result is ignored."""
     results = object_at(log, "results")
     named = object_at(results, "headline") or object_at(log, "eval", "headline_metric")
     scores = [one for one in fields.listed_of(results.get("scores")) if isinstance(one, dict)]

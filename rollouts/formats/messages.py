@@ -116,7 +116,7 @@ def read_message(placed: Placed, opening: bool) -> Iterator[Said]:
 
 
 def _opened(message: Any) -> tuple[str | None, Fields]:
-    """Its role, and its other fields."""
+    """Split a message into its role and its other fields."""
     given = Fields(_unwrapped(decoded(message)))
     if isinstance(name := given.take(*_ROLE_KEYS), str):
         return _known_role(name[:100]) or name, given

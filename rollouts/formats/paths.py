@@ -30,7 +30,7 @@ def split_named(name: str) -> Split:
 
 
 def split_of_file(source: Source) -> Split:
-    """For episodes that a training sampled, and that do not say for what."""
+    """Return a file's split, for episodes that a training sampled and that name none."""
     path = path_of(source)
     folder = path.parent.name if path.parent.name.isalpha() else ""
     return split_named(f"{folder}/{path.name}" if not _TRAINING.search(path.name) else path.name)

@@ -44,7 +44,7 @@ _UNMARKED = re.compile(rb"\0[\s{\[]\0|[\s{\[]\0.\0|\0\0\0[\s{\[]", re.DOTALL)
 
 
 class NotUtf8(Exception):
-    """Its argument is the place of a whole record that is in another encoding."""
+    """A whole record is in another encoding. The argument is its place."""
 
 
 class PastLimit(Refusal):

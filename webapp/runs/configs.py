@@ -19,7 +19,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def shown(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Its settings by dotted key, with secrets masked."""
+    """Flatten a config to dotted keys, with secrets masked."""
     return dict(flatten(masker().settings(dict(config))))
 
 

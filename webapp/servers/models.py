@@ -26,5 +26,5 @@ class Server(models.Model):
 
     @property
     def shown(self) -> dict[str, Any]:
-        """Its settings, masked: one that the first release stored has all but its key and variables there."""
+        """Return the settings masked, since 0.1.0 sealed only a server's key and variables."""
         return Masker(secrets_of_server(self.name, self.settings or {})).settings(self.settings or {})

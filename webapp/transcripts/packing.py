@@ -23,7 +23,7 @@ def pack(episode_id: int, tokens: Tokens) -> TokenArrays:
 
 
 def unpack(arrays: TokenArrays) -> Tokens:
-    """With secrets masked, as in the text."""
+    """Unpack stored tokens, with secrets masked as in the text."""
     logprobs = iter(np.frombuffer(arrays.logprobs, "<f4").tolist())
     tokens = Tokens(
         ids=np.frombuffer(arrays.ids, "<i4").tolist(),

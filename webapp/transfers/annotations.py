@@ -19,7 +19,7 @@ _TICK = timedelta.resolution
 
 
 def in_order(annotations: Sequence[run_file.Annotation]) -> list[run_file.Annotation]:
-    """With each thread's first before its replies."""
+    """Sort annotations so that each thread's first comes before its replies."""
     return sorted(annotations, key=lambda one: (one.parent is not None, one.created_at))
 
 
@@ -63,7 +63,7 @@ def _create(merge: Merge, episode: Episode, given: run_file.Annotation) -> Annot
 
 
 def _history(given: run_file.Annotation) -> list[run_file.Revision]:
-    """Its revisions, each at a time of its own. A program that wrote the file may have left out the last."""
+    """List an annotation's revisions, each at its own time. The file may have left out the last."""
     history = list(given.revisions)
     said = given.model_dump(include={"label", "severity", "comment"}) | {
         "retracted": bool(given.retracted_at)

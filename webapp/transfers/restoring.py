@@ -277,7 +277,7 @@ def _keep_task_ids(run: Run, wanted: dict[int, UUID]) -> None:
 
 
 def _store_findings(stored: Sequence[tuple[Episode, run_file.EpisodeLine]]) -> None:
-    """Not those that a detector here is about to make again, nor those of a judge that are here already."""
+    """Store findings, except those that a detector here will make again or a judge already has."""
     detectors = registry.names("detector")
     judged = [row.id for row, line in stored if line.findings]
     here = set(Finding.objects.filter(episode__in=judged).values_list("episode", "detector"))

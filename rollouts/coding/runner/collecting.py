@@ -95,7 +95,7 @@ class _CountAsserts(ast.NodeTransformer):
 
 
 def _defined(space: Mapping[str, Any], name: str) -> Any:
-    """Only a function of this process: a proxy is the code's, which may not supply tests or their hooks."""
+    """Look up a function of this process. A proxy is the code's, which may supply no test or hook."""
     return space[name] if type(space.get(name)) is types.FunctionType else None
 
 

@@ -69,7 +69,7 @@ def spellings(stored: bytes, dataset: Any) -> Iterator[bytes]:
 
 
 def json_values(text: str) -> Iterator[list[Any]]:
-    """Its values, if it is JSON. Of a repeated key the last one counts."""
+    """Yield the values of a text that is JSON. Of a repeated key the last one counts."""
     decoder, start = json.JSONDecoder(strict=False), re.compile(r"(?>(?:[\s\ufeff\x1a]|(?://|#).*)*)(?=.)")
     values, end = [], 0
     with suppress(ValueError):
