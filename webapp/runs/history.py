@@ -34,7 +34,7 @@ def configs_by_step(run: Run) -> dict[int, dict[str, Any]]:
     steps = {*given, *(max(one.step or 0, min(given)) for one in controls)}
     return {
         step: with_controls(
-            given[max(start for start in given if start <= step)],
+            _at(given, step),
             (one for one in controls if (one.step or 0) <= step),
         )
         for step in sorted(steps)
