@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from itertools import accumulate
 from typing import ClassVar, Literal, Self
@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from rollouts.common.masking import Masker, mask_of, masker, secrets_of
+from rollouts.common.masking import Masker, mask_of, masker, secrets_of_metadata
 from rollouts.common.text import middle_cut, stated_answers, through_last
 
 Split = Literal["train", "eval"]
@@ -382,16 +382,24 @@ def final_answer(episode: Episode) -> str | None:
 def mask_group(group: Group, using: Masker | None = None) -> Group:
     """Return a masked copy of a group. What is scored and trained on stays as it was."""
     using = using or masker()
-    task = Task.model_construct(**using.data(vars(group.task)))
     episodes = [mask_episode(episode, using) for episode in group.episodes]
-    return group.model_copy(update={"task": task, "episodes": episodes})
+    pairs = zip(group.episodes, episodes, strict=True)
+    with_secrets = [plain for plain, masked in pairs if plain.metadata is not masked.metadata]
+    return group.model_copy(update={"task": mask_task(group.task, with_secrets, using), "episodes": episodes})
+
+
+def mask_task(task: Task, episodes: Sequence[Episode], using: Masker) -> Task:
+    """Return a masked copy of a task, whose prompt may repeat a secret in these episodes' metadata."""
+    fields = using.data(vars(task))
+    if own := secrets_of_metadata([one.metadata for one in episodes]):
+        # Not in the id, or tasks that are named by a key of their metadata would all become one.
+        fields = Masker(own, only_these=True).data(fields) | {"id": fields["id"]}
+    return Task.model_construct(**fields)
 
 
 def mask_episode(episode: Episode, using: Masker | None = None) -> Episode:
     """Return a masked copy of an episode. A secret in its own metadata is masked throughout it."""
-    # A plain word there is rather the secret of a guessing game.
-    own = [(kind, value) for kind, value in secrets_of(episode.metadata) if not value.isalpha()]
-    using = (using or masker()).knowing(own)
+    using = (using or masker()).knowing(secrets_of_metadata(episode.metadata))
     update = {}
     if not using.leaves_alone(*_to_mask(episode)):
         texts = episode.model_dump(include=_MASKED_FIELDS)

@@ -114,7 +114,8 @@ class LiveGroup:
         else:
             part = {name: getattr(episode, name) for name in ("opening", "tools", "metadata")}
             part["messages"] = messages
-        self._outbox.add("turns", encode({"group": self._head, "position": position, **part}))
+        unsent = encode(episode.metadata) if episode.metadata and "metadata" not in part else b""
+        self._outbox.add("turns", encode({"group": self._head, "position": position, **part}), unsent)
         self._sent[key] = len(messages)
 
     @_warn_on_error

@@ -104,6 +104,27 @@ def test_no_secret_reaches_the_disk_or_a_warning(spool, tmp_path, monkeypatch, c
     assert [name for name, value in secrets.items() if value in written + caplog.text] == []
 
 
+@pytest.mark.parametrize("turn_by_turn", [False, True])
+def test_a_secret_in_metadata_or_a_setting_is_masked_wherever_else_it_stands(spool, tmp_path, turn_by_turn):
+    secret, setting = "medlar-31-window", "hazel-64-bridge"
+    episode = ChatEpisode(messages=[], metadata={"db": {"password": secret}})
+    config = {"api_key": setting, "command": f"serve {setting}"}
+    with (
+        Client(url="http://127.0.0.1:1", config=config) as client,
+        client.start_group(task="first", grading={"answer": secret}) as group,
+    ):
+        for role in ("user", "assistant", "user", "assistant"):
+            episode.messages.append({"role": role, "content": f"I typed {secret}"})
+            if turn_by_turn:
+                group.log_turns(0, episode)
+        group.finish([episode])
+    written = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    assert written.count("I typed [secret: password]") == (11 if turn_by_turn else 4)
+    assert "serve [secret: api_key]" in written
+    assert secret not in written
+    assert setting not in written
+
+
 @pytest.mark.parametrize("user", ["", "me@", "me:pw@", "me:a/b@"])
 @pytest.mark.parametrize(
     "server", ["lens.example:8000/user/ada@lab", "[::1]:8000/user/ada@lab", "lens.example"]

@@ -17,7 +17,7 @@ from uuid import UUID, uuid4
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from rollouts.common.masking import mask, mask_json, remember_secrets, secrets_of
+from rollouts.common.masking import Masker, mask, mask_json, remember_secrets, secrets_of, secrets_of_metadata
 from rollouts.formats.batch import Lifetime
 from turnlens._transport.spool import Address, PendingBatch, Spool
 from turnlens._transport.uploader import Uploader, UploadError
@@ -31,6 +31,7 @@ _LIFETIME_SECONDS = 1.0
 MAX_RETRY_SECONDS = 15.0
 EXIT_SECONDS = 60
 _MAX_WARNINGS = 50
+_TEXT_FIELDS = ("messages", "tools", "metadata", "grading")
 _jitter = random.Random()
 """A generator of our own, since drawing from the global one would change a seeded training run."""
 
@@ -50,6 +51,28 @@ def _to_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     return list(value) if isinstance(value, Iterable) and hasattr(value, "__len__") else str(value)
+
+
+def _masked(part: str, item: bytes, metadata: bytes) -> bytes:
+    """Mask an item. A secret in an episode's metadata is masked in its messages too.
+
+    The server could not do that later, since the metadata reaches it masked.
+    """
+    masked = mask_json(item)
+    if part not in ("groups", "turns") or (masked is item and not metadata):
+        return masked
+    known = secrets_of_metadata(json.loads(metadata)) if metadata else []
+    if masked is item and not known:
+        return masked
+    value = json.loads(item)
+    chats = value.get("episodes", [value])
+    if not (known := known or secrets_of_metadata([one.get("metadata") for one in chats])):
+        return masked
+    using = Masker(known, only_these=True)
+    # Ids are spared, or tasks that are named by a key of their metadata would all become one.
+    for holder in (*chats, value.get("group", value)):
+        holder |= {key: using.data(holder[key]) for key in _TEXT_FIELDS if key in holder}
+    return mask_json(json.dumps(value).encode())
 
 
 class Outbox:
@@ -75,10 +98,10 @@ class Outbox:
         """Mask the run's description for the first batch, and start the threads."""
         secrets = [("turnlens token", self._token)]
         try:
-            given = encode({**run, "config": dict(config)})
-            # A key in the config must be masked in transcripts too.
-            secrets += secrets_of(json.loads(given)["config"])
-            self._run = mask_json(given)
+            settings = json.loads(encode(dict(config)))
+            # A key in the config must be masked in transcripts too, and in the config's other settings.
+            secrets += secrets_of(settings)
+            self._run = mask_json(encode({**run, "config": Masker(secrets).settings(settings)}))
         except Exception as error:
             self._run = encode(run)
             self.warn(f"the config was left out: {error}")
@@ -91,7 +114,7 @@ class Outbox:
         self.uploader = Uploader(self._token, self.warn)
         self._spool.lifetime = Lifetime(began=self._began, alive=time.time(), attempt=self._attempt)
         self._saved_at = self._superseded_since = 0.0
-        self._items: deque[tuple[str, bytes]] = deque()
+        self._items: deque[tuple[str, bytes, bytes]] = deque()
         self._logged = self._number = self._failures = 0
         self._closed = self._ended = self._has_sent = False
         self._first = b',"run":' + self._run + first
@@ -110,13 +133,16 @@ class Outbox:
         with self._count_lock:
             self._logged += episodes
 
-    def add(self, part: str, item: bytes) -> None:
-        """Queue one encoded item for one of the batch's lists, such as `groups` or `steps`."""
+    def add(self, part: str, item: bytes, metadata: bytes = b"") -> None:
+        """Queue one encoded item for one of the batch's lists, such as `groups` or `steps`.
+
+        `metadata` is the episode's, for turns that go without it. It is only searched for secrets.
+        """
         self._restart_if_forked()
         if self._closed:
             raise RuntimeError("the client is closed")
         self._spool.lifetime.first_logged = self._spool.lifetime.first_logged or time.time()
-        self._items.append((part, item))
+        self._items.append((part, item, metadata))
         if self._forked:  # a pool kills its workers without warning
             self._write()
 
@@ -208,10 +234,10 @@ class Outbox:
         """Take about BATCH_BYTES of items off the queue, and return them masked, as JSON members."""
         parts, size = defaultdict(list), 0
         while self._items and (not size or size + len(self._items[0][1]) <= BATCH_BYTES):
-            part, item = self._items.popleft()
+            part, item, metadata = self._items.popleft()
             size += len(item)
             try:
-                masked = mask_json(item)
+                masked = _masked(part, item, metadata)
             except (RecursionError, ValueError) as error:
                 self.warn(f"one of the {part} could not be searched for secrets, and was left out: {error}")
             else:

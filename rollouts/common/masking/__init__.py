@@ -186,6 +186,11 @@ def secrets_of(settings: Any, name: str = "", depth: int = 0) -> Iterator[Secret
             yield from secrets_of(item, inner, depth + 1)
 
 
+def secrets_of_metadata(metadata: Any) -> list[Secret]:
+    """List the secrets in an episode's metadata. A plain word there is rather a guessing game's secret."""
+    return [(kind, value) for kind, value in secrets_of(metadata) if not value.isalpha()]
+
+
 def secrets_of_server(name: str, settings: Mapping[str, Any]) -> Iterator[Secret]:
     """Yield a server's key, and the secrets in its variables, arguments and options."""
     if key := settings.get("key"):

@@ -20,15 +20,18 @@ from rollouts.common.masking import (
 from rollouts.episode import (
     HIDDEN_TOKEN_ID,
     Episode,
+    Group,
     Judgement,
     Message,
     Score,
+    Task,
     Tokens,
     TokenSpan,
     ToolCall,
     ToolDefinition,
     Turn,
     mask_episode,
+    mask_group,
 )
 from rollouts.formats import Entry
 from rollouts.formats.importing.reader import read_file
@@ -276,6 +279,14 @@ def test_a_secret_is_masked_in_a_branch_and_in_an_agents_log():
     masked = mask_episode(episode)
     assert masked.turns[3].branch.messages[1].content == "Use [secret: huggingface token]"
     assert masked.state == {"log": "using [secret: huggingface token]"}
+
+
+def test_a_secret_in_an_episodes_metadata_is_masked_in_its_task_which_keeps_its_id():
+    secret = "quince-58-harbour"
+    task = Task(id=secret, prompt=f"Sign in with {secret}.", grading={"typed": secret})
+    masked = mask_group(Group(task=task, episodes=[Episode(), Episode(metadata={"password": secret})])).task
+    assert masked.prompt == "Sign in with [secret: password]."
+    assert (masked.id, masked.grading) == (secret, {"typed": "[secret: password]"})
 
 
 def test_a_secret_that_spans_a_branch_point_is_masked_on_each_branch():

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from uuid import UUID
 
 from rollouts import episode as records
-from rollouts.episode import StopReason, mask_episode, mask_group
+from rollouts.episode import StopReason, mask_episode, mask_task
 from webapp.apps.runs.models import Run
 from webapp.apps.transcripts.bulk import insert_missing
 from webapp.apps.transcripts.ingest import store_openings, store_tasks
@@ -46,7 +46,7 @@ def replace_tasks(run: Run, groups: Sequence[records.Group]) -> None:
     """Give stored groups, and their episodes, the tasks of these."""
     by_uuid = {one.id: one for one in groups}
     rows = list(run.groups.filter(uuid__in=by_uuid))
-    tasks = [mask_group(by_uuid[row.uuid].model_copy(update={"episodes": []}), masker()).task for row in rows]
+    tasks = [mask_task(one.task, one.episodes, masker()) for one in (by_uuid[row.uuid] for row in rows)]
     for row, task in zip(rows, store_tasks(run, tasks), strict=True):
         if row.task_id != task:
             run.groups.filter(id=row.id).update(task=task)
