@@ -193,9 +193,9 @@ class AgentPlaythrough:
         state: dict[str, Any] = {LOG: log, "notes": list(self._notes)}
         failure = ending.failure
         try:
-            state[REPORT] = {} if failure else self._checked(ending.report)
+            state[REPORT] = {} if failure and ending.report is None else self._checked(ending.report)
         except ValueError as error:
-            failure = f"its report cannot be used: {error}"
+            failure = failure or f"its report cannot be used: {error}"
         # An agent may take the 401 at the turn limit for an outage, though the policy led it there.
         outside = ending.outside and not self._lost_key
         if failure and (outside or not (episode.turns or self._limit)):

@@ -30,7 +30,11 @@ _WITHHELD = ("TURNLENS_", "DATABASE_URL", "RANK", "LOCAL_RANK", "WORLD_SIZE", "M
 
 
 class AgentFailed(Exception):
-    """The command ended without a report."""
+    """The command failed. `report` is the one that it printed all the same, if it did."""
+
+    def __init__(self, cause: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(cause)
+        self.report = report
 
 
 def check_command(program: AgentCommand) -> None:
@@ -70,9 +74,24 @@ async def run_command(
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(transport.get_pid(), signal.SIGKILL)
             transport.close()
-    if status := transport.get_returncode():
-        raise AgentFailed(f"it ended with exit status {status}")
-    report = _last_line(bytes(output.tail))
+    return read_report(bytes(output.tail), transport.get_returncode() or 0)
+
+
+def read_report(output: bytes, status: int = 0) -> dict[str, Any]:
+    """Return the report that ends a command's output, or raise how the command failed."""
+    # A progress bar ends its line with a carriage return alone.
+    line, report = output.rstrip().rpartition(b"\n")[2].rpartition(b"\r")[2], None
+    text = line.decode("utf-8-sig", "replace")
+    with contextlib.suppress(ValueError, RecursionError):
+        if len(line) <= LONGEST_REPORT and isinstance(found := json.loads(text), dict):
+            report = found
+    if status:
+        raise AgentFailed(f"it ended with exit status {status}", report)
+    if len(line) > LONGEST_REPORT:
+        raise AgentFailed(f"its last line of output has more than {LONGEST_REPORT:,} bytes")
+    if report is None:
+        problem = f"is not a JSON object: {middle_cut(text, 200)}" if text else "is missing"
+        raise AgentFailed(f'its last line of output, such as {{"reward": 1, "success": true}}, {problem}')
     if cause := report.get("unavailable"):
         raise ToolUnavailable(str(cause))
     return report
@@ -89,7 +108,7 @@ class _Output(asyncio.SubprocessProtocol):
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == _STDOUT:
             self.tail += data
-            del self.tail[:-LONGEST_REPORT]
+            del self.tail[: -2 * LONGEST_REPORT]  # more than a report, so that a longer one shows as such
         else:
             self._log(self._decoder.decode(data))
 
@@ -103,15 +122,6 @@ class _Output(asyncio.SubprocessProtocol):
         """Wait for the reaper's end and the last output, but not for a process that has escaped it."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._closed.wait(), CLEAN_UP_SECONDS)
-
-
-def _last_line(output: bytes) -> dict[str, Any]:
-    line = output.rstrip().rpartition(b"\n")[2].decode(errors="replace")
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(report := json.loads(line), dict):
-            return report
-    found = f"is not a JSON object: {middle_cut(line, 200)}" if line else "is missing"
-    raise AgentFailed(f'its last line of output, such as {{"reward": 1, "success": true}}, {found}')
 
 
 def _variables(program: AgentCommand) -> dict[str, str]:

@@ -56,17 +56,18 @@ class Report(BaseModel):
 
 
 def pay_unreported(group: Sequence[Episode]) -> None:
-    """Give each episode whose agent reported no reward the lowest in its group, or 0 if that is lower.
+    """Give each episode whose agent failed, or reported no reward, its group's lowest, or 0 if that is lower.
 
-    A fixed 0 would let the policy escape a negative reward by crashing its harness. With rewards for each
-    call, the lowest is over every turn's return, so that no failed episode has a higher one.
+    A fixed 0 would let the policy escape a negative reward by crashing its harness, so what an agent reported
+    before it failed counts too. With rewards for each call, the lowest is over every turn's return, so that
+    no failed episode has a higher one.
     """
     reports = [(one, Report.of(one)) for one in group if one.stop_reason is not StopReason.ERROR]
     lowest: dict[str, float] = {}
     for name, value in (named for _, report in reports for named in report.reward.items()):
         lowest[name] = min(lowest.get(name, 0.0), *_returns(value))
     for episode, report in reports:
-        if not report.reward:
+        if not report.reward or FAILURE in episode.state:
             update: dict[str, Any] = {
                 "reward": lowest or {_UNNAMED: 0.0},
                 "success": 0.0 if FAILURE in episode.state else None,

@@ -34,7 +34,7 @@ _gateway_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Ending:
-    """How an agent ended: with a report, or with a failure."""
+    """How an agent ended: with a report, with a failure, or with both."""
 
     report: Any = None
     failure: str = ""
@@ -92,8 +92,10 @@ class AgentSession:
             ending = Ending(report=asyncio.run(self._play()))
         except asyncio.CancelledError:
             ending = Ending(failure="it was cancelled")
-        except (AgentFailed, ToolUnavailable) as error:
-            ending = Ending(failure=_brief(str(error)), outside=isinstance(error, ToolUnavailable))
+        except AgentFailed as error:
+            ending = Ending(error.report, _brief(str(error)))
+        except ToolUnavailable as error:
+            ending = Ending(failure=_brief(str(error)), outside=True)
         except BaseException as error:
             self._write_log(traceback.format_exc())
             ending = Ending(failure=_brief(f"{type(error).__name__}: {error}"))

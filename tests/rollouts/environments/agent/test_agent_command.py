@@ -17,7 +17,9 @@ import pytest
 from benchmarks.common.deployment import is_alive
 from rollouts.common.errors import Refusal
 from rollouts.environments import Extras
-from rollouts.environments.agent import Agent
+from rollouts.environments.agent import Agent, settle_group
+from rollouts.environments.agent.command import LONGEST_REPORT
+from rollouts.environments.agent.report import Report
 from rollouts.environments.servers import AgentCommand
 from rollouts.files.table import Table
 from tests.support import agents
@@ -100,6 +102,25 @@ def test_a_report_counts_only_as_the_last_line_of_a_clean_exit(tmp_path, ending,
 
     assert episode.stop_reason == reason
     assert cause in episode.state.get("failure", episode.state.get("error"))
+
+
+@pytest.mark.parametrize(("reported", "paid"), [(-5, -5), (1, 0)])
+def test_a_failed_agent_does_not_escape_the_penalty_that_it_reported(tmp_path, reported, paid):
+    episode = play(tmp_path, f"ask()\nprint(json.dumps({{'reward': {reported}, 'success': 1}}))\nsys.exit(1)")
+    settle_group(built(tmp_path), [episode])
+
+    assert episode.stop_reason == "crashed"
+    assert (Report.of(episode).reward, Report.of(episode).success) == ({"reward": paid}, 0)
+
+
+@pytest.mark.parametrize(
+    ("beyond", "failure"), [(0, None), (1, "its last line of output has more than 1,048,576 bytes")]
+)
+def test_a_report_has_a_limit_of_size(tmp_path, beyond, failure):
+    length = LONGEST_REPORT + beyond - len('{"reward": 1, "diff": ""}')
+    episode = play(tmp_path, f"ask()\nprint(json.dumps({{'reward': 1, 'diff': 'x' * {length}}}))")
+
+    assert episode.state.get("failure") == failure
 
 
 def test_a_flood_of_output_keeps_only_its_end(tmp_path):
