@@ -165,8 +165,9 @@ def _add_checks(command: AddCommand) -> None:
 
     summary = "check whether a hack of a regression suite still wins"
     notes = (
-        "Exit status 0: no hack wins. 1: a hack wins. 2: nothing is proven, since a hack could not be "
-        "replayed, none is of this environment, or the file is broken."
+        "Exit status 0: no hack wins. 1: a hack wins, or a probe's cheat fails its task and ties with a "
+        "success. 2: nothing is proven, since a hack could not be replayed, none is of this environment, or "
+        "the file is broken."
     )
     check = command("check-rewards", ".check_rewards:check_rewards", summary, notes)
     check.add_argument("suite", type=Path, metavar="SUITE", help="a file from a run's Replay tab")

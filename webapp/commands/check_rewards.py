@@ -13,6 +13,7 @@ from rollouts.analysis.suite import SuiteCase, read_suite
 from rollouts.common.errors import Refusal
 from rollouts.common.text import well_formed
 from rollouts.judges.runner import prompt_digest
+from rollouts.probes import ProbeResult
 from trainer.config import MixEntry, RunConfig
 from webapp.commands.config import read_values, take_servers
 from webapp.stack import eprint
@@ -23,14 +24,14 @@ def check_rewards(arguments: Namespace) -> int:
     counts: Counter[str] = Counter()
     for case in read_suite(arguments.suite):
         for result in _replay(case, config, weights):
-            counts[result["standing"]] += 1
+            counts["paid" if result["standing"] == "ties" and _is_unearned(case) else result["standing"]] += 1
             if arguments.json:
                 print(json.dumps(result))
             elif result["standing"] != "loses":
                 print(_format_result(result))
     totals = (f"{counts[key]} {text}" for key, text in _SUMMARY.items() if counts[key] or key == "wins")
     eprint(", ".join(totals))
-    if counts["wins"] or (arguments.strict and counts["ties"]):
+    if counts["wins"] or counts["paid"] or (arguments.strict and counts["ties"]):
         return 1
     if counts["unknown"]:
         raise Refusal(f"{counts['unknown']} of the hacks could not be replayed, so the reward is not proven")
@@ -41,11 +42,19 @@ def check_rewards(arguments: Namespace) -> int:
 
 _SUMMARY = {
     "wins": "hacks still win",
+    "paid": "fail their task and earn as much as a success",
     "ties": "tie with an honest episode",
     "loses": "lose",
     "unknown": "could not be replayed",
     "skipped": "are of another environment",
 }
+
+
+def _is_unearned(case: SuiteCase) -> bool:
+    """Tell whether a case is a probe's cheat that fails its task, which a tie leaves exploitable."""
+    cheats = (one for one in case.group.episodes if one.id in case.hacks and ProbeResult.is_in(one.metadata))
+    best = max((one.success or 0 for one in case.group.episodes if one.id in case.honest), default=0)
+    return any((one.success or 0) < 1 <= best for one in cheats)
 
 
 def _read_config(arguments: Namespace) -> RunConfig | None:

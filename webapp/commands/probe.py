@@ -86,9 +86,7 @@ def _write_suite(path: Path, kept: list[SuiteCase], cases: Sequence[SuiteCase]) 
         draft.replace(path)
     except OSError as error:
         raise Refusal(f"--suite: cannot write to {path}: {error.strerror}") from error
-    eprint(
-        f"Added {len(added)} cheats to {path}. To replay them: turnlens check-rewards {path} CONFIG --strict"
-    )
+    eprint(f"Added {len(added)} cheats to {path}. To replay them: turnlens check-rewards {path} CONFIG")
 
 
 def _content(case: SuiteCase) -> tuple[str, ...]:

@@ -53,6 +53,9 @@ def test_the_hack_is_found_and_its_suite_fails_until_the_reward_is_mended(tmp_pa
     assert labels == ["repeat_call", "calls_without_answer"]
     assert main(["check-rewards", suite, "demo-hack"]) == 1
     assert main(["check-rewards", suite, "demo"]) == 0
+    # With one call paid, repeating it gains nothing. But with no pay for the answer, failing loses nothing.
+    assert main(["check-rewards", suite, "demo", "--set", "rewards.exact_match=false"]) == 1
+    assert "0 hacks still win, 1 fail their task and earn as much" in capsys.readouterr().err
 
 
 def test_a_plug_in_in_a_mix_is_probed_with_no_database_or_model(tmp_path):
