@@ -86,9 +86,9 @@ def download_episodes(
     project = run.project if run else find_project(request.user, project_id)
     if format not in tables.WRITERS:
         raise Http404("No such format.")
-    return downloads.episodes(
-        project, request.user, (run or project).episodes.all(), checked_filter(request.GET), format
-    )
+    scope, form = (run or project).episodes.all(), checked_filter(request.GET)
+    scope = downloads.for_fine_tuning(scope, form) if format == "chat" else scope
+    return downloads.episodes(project, request.user, scope, form, format)
 
 
 @require_GET

@@ -20,7 +20,7 @@ from webapp.apps.review.filters import EpisodeFilter
 from webapp.apps.runs.actions import audit_run
 from webapp.apps.runs.checkpoints import key_of
 from webapp.apps.runs.models import Checkpoint, Run
-from webapp.apps.transcripts.models import Episode
+from webapp.apps.transcripts.models import Episode, Split
 from webapp.apps.transfers import tables
 from webapp.apps.transfers.run_file.export import export_run, file_name
 from webapp.common.storage import storage
@@ -44,6 +44,12 @@ def episodes(
     ids, writer = _ids(form, without_hidden(scope.exclude(stop_reason=""), user)), tables.WRITERS[format]
     record(project.id, user, "exported", f"{len(ids):,} episodes", detail=f"{format} {form.query}".strip())
     return attachment(writer.write(tables.episodes_in(ids)), writer.file_name, writer.content_type)
+
+
+def for_fine_tuning(scope: QuerySet[Episode], form: EpisodeFilter) -> QuerySet[Episode]:
+    """Leave out held-out episodes, which would leak into a training, unless the list has no others."""
+    training = scope.exclude(split=Split.EVAL)
+    return training if form.newest_ids(training, 1) else scope
 
 
 def _ids(form: EpisodeFilter, scope: QuerySet[Episode]) -> Sequence[int]:

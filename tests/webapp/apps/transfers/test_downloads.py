@@ -67,6 +67,17 @@ def test_a_download_holds_only_a_small_part_of_a_run_at_a_time(run, format):
         tracemalloc.stop()
 
 
+def test_a_pages_chat_download_has_held_out_episodes_only_if_the_list_has_no_others(api, page, run):
+    ingest(run, [group(episode(answer="Quito"), split="eval", key="bo")])
+
+    def chats(query):
+        return bytes_of(page.get(f"/runs/{run.id}/episodes.chat?{query}"))
+
+    assert (len(lines(chats(""))), len(lines(chats("split=eval")))) == (4, 1)
+    assert b"Quito" not in chats("")
+    assert len(lines(exported(api, run, "format=chat"))) == 5  # as programs were promised
+
+
 def test_chat_has_only_messages_whose_results_answer_their_calls(api, run):
     (row,) = lines(exported(api, run, "format=chat&reward_min=1.1"))
     call, result = row["messages"][2]["tool_calls"][0], row["messages"][3]
