@@ -156,7 +156,7 @@ class RunConfig(Settings):
     def check_continues(self, earlier: Mapping[str, Any], step: int) -> None:
         """Refuse to go on from that run's checkpoint of this step with a change that cannot apply to it."""
         problems = self._model_conflicts(earlier)
-        if self.warm_up.demonstrations and self.warm_up.model_dump() != earlier["warm_up"]:
+        if self.warm_up.demonstrations and self.warm_up.model_dump() != earlier.get("warm_up"):
             problems["warm_up.demonstrations"] = "a warm-up comes only before step 1: launch a new run for it"
         for name, before in earlier.get("detectors", {}).items():
             if before.get("audit") and not (name in self.detectors and self.detectors[name].audit):

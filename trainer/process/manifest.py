@@ -54,6 +54,17 @@ def read_manifest(folder: Path) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest, "checkpoint", FORMAT_VERSION)
 
 
+def read_checkpoint(folder: Path) -> Manifest:
+    """Read the manifest of a folder that a user has named, and check the settings that a run must keep."""
+    saved = read_manifest(folder)
+    match {"detectors": {}} | saved.config:
+        case {"model": {"name": str(), "lora_rank": int()}, "detectors": dict(detectors)} if all(
+            isinstance(one, dict) for one in detectors.values()
+        ):
+            return saved
+    raise Refusal(f"{folder / MANIFEST} is damaged: its config has no readable model or detectors")
+
+
 def read_versioned(path: Path, model: type[M], what: str, newest: int) -> M:
     """Read a folder's manifest. Its version is checked first, since a later one may not fit the model."""
     try:

@@ -29,7 +29,7 @@ from trainer.config.sweep import SEEDS, SWEEP, SweepConfig, axes_of, is_sweep, p
 from trainer.process import preflight
 from trainer.process.events import Assignment, Services, VllmServer
 from trainer.process.launcher import missing_training_libraries
-from trainer.process.manifest import MANIFEST, read_manifest
+from trainer.process.manifest import MANIFEST, read_checkpoint
 
 SERVER_TABLES: dict[str, tuple[str, type[Settings]]] = {
     "endpoints": ("endpoint", Endpoint),
@@ -55,7 +55,7 @@ def assignment_of(
     config, spent = planned.for_trial(*trial) if trial else planned, 0.0
     if resume:
         with blame("--resume"):
-            saved = read_manifest(resume)
+            saved = read_checkpoint(resume)
         config.check_continues(saved.config, 0 if trial else saved.step)
         spent = 0 if trial else saved.spent
     assignment = _build_assignment(config, tables, folder, resume)
@@ -70,7 +70,7 @@ def evaluation_assignment(arguments: Namespace) -> Assignment:
     checkpoint = Path(arguments.source) if is_folder else arguments.checkpoint
     if is_folder and arguments.checkpoint:
         raise Refusal("--checkpoint goes with a preset or a file, not with another checkpoint")
-    saved = read_manifest(checkpoint) if checkpoint else None
+    saved = read_checkpoint(checkpoint) if checkpoint else None
     if saved and is_folder:
         # A checkpoint may be anyone's, so it never says what to run, or where to send a key.
         values = {key: value for key, value in saved.config.items() if key not in SERVER_TABLES}
