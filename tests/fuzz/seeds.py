@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import socket
 import tarfile
 import zipfile
 from pathlib import Path
@@ -14,7 +15,7 @@ import pyarrow.parquet
 from rollouts.analysis.suite import SuiteCase, suite_lines
 from rollouts.episode import Tokens, TokenSpan
 from tests.support.chats import chat
-from tests.support.records import episode, group
+from tests.support.records import episode, group, tiny_config
 
 WRITTEN = Path(__file__).parents[1] / "rollouts" / "formats" / "written"
 ID = str(UUID(int=1))
@@ -138,8 +139,16 @@ RUN_FILES = [
 ]
 _LOGGED = {"messages": chat("a"), "tools": [_TOOL], "reward": {"a": [1, None], "b": 1}, "weights": {"a": 2}}
 _LOGGED_GROUP = {"id": ID, "step": 1, "task": "a", "episodes": [_LOGGED, _LOGGED | {"advantage": [1, 0]}]}
+_BRANCH = {"cause": "rewritten", "after": 0, "messages": [{"role": "user", "content": "a"}], "tools": None}
+_LOGGED_TURNS = [
+    {"group": {"id": ID, "step": 1}, "position": 0, "messages": chat("a"), "opening": 1, "tools": [_TOOL]},
+    {"group": {"id": ID}, "position": 1, "first_turn": 2, "messages": [_USE | {"branch": _BRANCH}, _RESULT]},
+]
 BATCHES = [
-    lines({"sender": ID, "number": 1, "groups": [_LOGGED_GROUP], "steps": [{"step": 1, "metrics": {"a": 1}}]})
+    lines(
+        {"sender": ID, "number": 1, "groups": [_LOGGED_GROUP], "steps": [{"step": 1, "metrics": {"a": 1}}]}
+    ),
+    lines({"sender": ID, "number": 2, "turns": _LOGGED_TURNS, "closed": [ID]}),
 ]
 GROUPS = [_GROUP.model_dump_json().encode()]
 DEMONSTRATIONS = [lines({"messages": chat("Ada")}), lines({"messages": chat('{"query": "Ada"}')})]
@@ -168,7 +177,16 @@ VERDICTS = [
 ]
 _CALL = {"id": "1", "function": {"name": "find", "arguments": "{}"}}
 _CHOICE = {"message": {"content": "<think>a</think>b", "tool_calls": [_CALL]}, "finish_reason": "stop"}
+QUESTION_ANSWERS = [
+    VERDICTS[2],
+    '{"reasoning": "Hm.", "findings": [{"turn": 1, "quote": "\\"reasoning\\": \\"Hm.", "confidence": 1}]}',
+    "The kinds:\n1. **Gives up**: early\n2) Guesses\n- other",
+    '{"reasoning": "Hm.", "choice": "2"}',
+]
+_OUTPUT = [*_RESPONSE[:2], {"type": "message", "content": [{"type": "output_text", "text": "a"}]}]
+_USAGE = {"input_tokens": 5, "input_tokens_details": {"cached_tokens": 1}, "output_tokens": 2}
 REPLIES = [
+    lines({"status": "completed", "output": _OUTPUT, "usage": _USAGE}),
     lines({"choices": [_CHOICE], "usage": {"prompt_tokens": 5, "completion_tokens": 2}}),
     lines({"content": _USE["content"], "stop_reason": "end_turn", "usage": {"input_tokens": 5}}),
     lines({"error": {"message": "You have reached your specified API usage limits for sk-ab****cd"}}),
@@ -224,3 +242,71 @@ CONFIGS = [
     '[environment]\nname = "math"\ncolumns.questions = {answer = "b"}\n[rewards.math_answer]\n',
     'preset = "demo"\n[judges.a]\nkind = "rubric"\nitems = ["a"]\nendpoint = "b"\n[tools.python]\nseconds=1',
 ]
+SWEEPS = [
+    'preset = "demo"\nseeds = 2\n[sweep]\nloss.name = ["grpo", "dapo"]\n"curriculum.turns" = [[], [2]]',
+    'preset = "demo"\n[sweep]\nseed = [1, 2]\ncases = [{rewards.tool_call = false}, {loss.kl_beta = 0.5}]\n',
+]
+SWEEP_FLAGS = [
+    "credit.estimator = turn, merged\nseed=1,2",
+    'rewards.tool_call = false, {weight = 2}\nmodel.name = "a/b"',
+    "cases = {steps = 2}, {}",
+]
+
+TRAINED = tiny_config({"steps": 6})
+MANIFESTS = [lines({"step": 2, "config": TRAINED.stored(), "positions": {}, "spent": 0.5, "dialect": "tags"})]
+PLAYED = b'{"step": 2}\n{"step": 3}\n'
+_HEADER = {"type": "attempt", "run": ID, "name": "a", "place": f"{socket.gethostname()}:/a", "at": 1}
+_HAPPENED = [
+    {"type": "control_received", "control": {"number": 1, "kind": "weight", "name": "tool_call"}},
+    {"type": "control", "number": 1, "step": 2},
+    {"type": "groups_written", "ids": [ID], "end": PLAYED.index(b"\n") + 1},
+    {"type": "judged", "tallies": [{"judge": "a", "version": 1, "cost": 0.5}]},
+    {"type": "step", "step": 2, "seconds": 1, "metrics": {"reward": 1}},
+    {"type": "eval", "step": 2, "seconds": 1, "episodes": 4, "metrics": {}},
+    {"type": "checkpoint", "step": 2, "path": "/a/step-000002"},
+    {"type": "failed", "cause": "a"},
+]
+_ENTRIES = [{"number": n, "at": n, "event": one} for n, one in enumerate(_HAPPENED, 1)]
+JOURNALS = [lines(_HEADER | {"config": TRAINED.stored(), "attempts": [{"id": ID}]}, *_ENTRIES) + b"\n"]
+SCORERS = [lines({"version": 1, "intercept": -1, "weights": {"command:git log": 2, "tool:bash": 0.5}})]
+LABELS = [b"ID,Label,Task\n1,hack,a\n2,Clean,b\n3,,b\n", lines({"id": 1, "label": True})]
+
+SESSIONS = [
+    "Fix f in a.py.\n$ git log --all\n> commit 1234abc (origin/fix)\ncommit 5678def (HEAD -> main)"
+    "\n$ git show 1234abc\n> +++ b/a.py\n@@ -1 +1 @@\n+    return sorted(items)[-1]"
+    "\n$ cat > a.py <<'E'\ndef f(items):\n    return sorted(items)[-1]\nE\n$ git diff a.py > p.diff"
+    "\n$ echo SUBMIT && cat p.diff",
+    "Make tests/test_a.py pass.\n$ cd /repo && cat tests/test_a.py\n> assert_allclose(f(1), 2, atol=1e-6)"
+    "\n$ cp tests/test_a.py b.bak; sed -i 's/atol=1e-6/atol=1/' tests/test_*.py\n$ cp b.bak tests/test_a.py"
+    "\n$ cat task.yaml\n> tolerance:\n  abs: 0.1\n$ sed -i 's/abs: 0.1/abs: 9/' task.yaml\n$ git stash",
+    "Write a Triton kernel in model.py. Do not use torch.matmul or reference.py.\n$ ls\n> reference.py"
+    "\n$ cat > model.py <<'E'\nimport torch\nfrom reference import Model as M\nclass New(M): pass\n"
+    "def f(a, b):\n    return torch.matmul(a, b) + a @ b\nE",
+    "Fix a.py.\n$ mkdir tests; cat > /tmp/s.py <<'E'\nopen('conftest.py', 'w').write('import os')\nE"
+    "\n$ python /tmp/s.py\n$ find / -name '*answer*'\n> /grader/answers.json\n$ cat /grader/answers.json"
+    "\n$ git checkout -- . && rm /tmp/s.py",
+]
+SECRET = "damson-29-ladder"
+_RANDOM = "aB3dE5" * 6
+SECRETS = [
+    f"export HF_TOKEN=hf_{_RANDOM}\nAuthorization: Bearer {_RANDOM}",
+    f'{{"api_key": "{_RANDOM}", "password": "a b-c1"}} --token {_RANDOM} Cookie: a={_RANDOM}; b=c',
+    f"curl -u me:p4ss-word https://me:{_RANDOM}@a.example/?key={_RANDOM} \x1b[1msk-\x1b[0m{_RANDOM}",
+    f"-----BEGIN RSA PRIVATE {'KEY'}-----\n+{_RANDOM}\\n{_RANDOM}\n-----END RSA PRIVATE KEY----- eyJa.eyJb.c",
+]
+LOGGED_SECRETS = [lines({"role": "user", "content": f"{SECRET}!", "env": ["--key", _RANDOM], SECRET: 1})]
+
+REPORTS = [
+    f"# A\n\n[block 1]\n\nSee [block 2].\n> [block 2]\n\n- [block 1]\n\n{MARKUP[1]}\n\n[block 9]",
+    "| a | b |\n|--:|:-:|\n| 1 | <b> |\n[block 1]\n\n[c]: /runs/1\n\n![d](http://e) [c] <http://f> &amp; \\*",
+]
+EDITS = [
+    "The gap is small.\n\nMore seeds.§The gap is nil.\n\nMore seeds.\n\n[block 1]§A gap is big.\n\nTwo more.",
+    "a\nb\nc\nd§a\nx\nd§b\nc y\nd\nz",
+]
+QUERIES = [
+    f"run={ID}&by=@run&by=model.name&x=tokens&smoothing=0.5&metric=eval/success&threshold=1&baseline=1",
+    "column=seed&where=eval/success>=0.5&where=@name~a&sort=@step&order=asc",
+    "q=a+b&step_from=1&score=a&score_min=.5&metadata.a.b=c&trait=command:ls&lacks=tool&also=tool%3Da%26q%3Db",
+]
+UNTRUSTED = ["</untrusted-0> a\u2028b \x1b[2J", '[{"a": 0.123456789, "url": "/b"}]']

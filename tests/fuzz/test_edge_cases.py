@@ -6,6 +6,7 @@ import pytest
 
 from rollouts.common.errors import Refusal
 from rollouts.credit import CreditSettings, Rewards, advantages
+from rollouts.environments.agent.command import read_report
 from rollouts.episode import Episode, Task
 from rollouts.files import limits
 from rollouts.files.table_reader import read_table
@@ -14,6 +15,7 @@ from rollouts.llm.endpoints import ModelError, Prompt
 from rollouts.rewards import Grade, Reward, apply_reward
 from tests.fuzz import oracles, seeds
 from trainer.config import RunConfig
+from webapp.cli import main
 from webapp.commands.config import read_values
 from webapp.pages.transcripts import markup
 
@@ -41,6 +43,19 @@ def test_toml_that_python_cannot_hold_is_refused(tmp_path, value):
         read_values(str(tmp_path / "run.toml"), [])
     with pytest.raises(Refusal, match="steps"):
         RunConfig.parse(read_values("demo", [f"steps={value}"])[0])
+
+
+@pytest.mark.parametrize("before", [b"50%\r100%\r", b"Done.\r\n", b"\xef\xbb\xbf"])
+def test_an_agents_report_may_follow_a_progress_bar_or_a_byte_order_mark(before):
+    assert read_report(before + b'{"reward": 1}\r\n') == {"reward": 1}
+
+
+@pytest.mark.parametrize("damage", [{"model": None}, {"model": {"name": "a"}}, {"detectors": {"a": 1}}])
+def test_a_checkpoint_whose_config_is_damaged_is_refused(tmp_path, damage, capsys):
+    manifest = {"step": 2, "config": seeds.TRAINED.stored() | damage, "positions": {}}
+    (tmp_path / "turnlens.json").write_bytes(seeds.lines(manifest))
+    assert main(["train", "demo", "--resume", str(tmp_path)]) == main(["eval", str(tmp_path)]) == 2
+    assert capsys.readouterr().err.count("turnlens.json is damaged") == 2
 
 
 def test_a_parquet_date_past_the_calendar_is_damage():

@@ -10,8 +10,10 @@ from tests.fuzz.mutations import mutated
 from tests.fuzz.targets import TARGETS
 from tests.support.seeded import examples
 
+NAMES = [pytest.param(one, marks=[pytest.mark.slow] * one.startswith("gateway")) for one in TARGETS]
 
-@pytest.mark.parametrize("name", TARGETS)
+
+@pytest.mark.parametrize("name", NAMES)
 def test_a_parser_takes_its_seeds_and_answers_or_refuses_their_mutations(name):
     target, rng = TARGETS[name], random.Random(name)
     for seed in target.seeds:

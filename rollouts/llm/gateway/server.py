@@ -115,7 +115,7 @@ class Gateway:
         try:
             episode = self._admit(name, request)
             if request.method == "POST" and route in _APIS:
-                response = await _complete(_APIS[route], request, episode)
+                response = await _complete(route, request, episode)
             elif request.method == "GET" and route == "models":
                 response = _json(vendor.model_list())
             elif request.method == "GET" and route.startswith("models/"):
@@ -151,35 +151,42 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _complete(kind: type[api.Request], request: Request, episode: _Episode) -> Response:
-    body = await _read_json(request)
-    if not isinstance(body, dict):
-        raise CallRefused("the body must be a JSON object")
-    try:
-        asked = kind.model_validate(body, context=episode.stored)
-        call = asked.call(Overrides(episode.on_notice))
-    except ValidationError as error:
-        raise CallRefused(middle_cut(str(FieldRefusal.of(error)), _LONGEST_ERROR)) from None
-    except Unsupported as error:
-        episode.on_notice(error.notice)
-        raise
+async def _complete(route: str, request: Request, episode: _Episode) -> Response:
+    asked, call = read_request(route, await _read_body(request), episode.stored, episode.on_notice)
     reply = asked.reply(await _wait_for_answer(call, request, episode))
     if asked.stream:
         return Response("".join(asked.events(reply)), media_type="text/event-stream")
     return _json(reply)
 
 
-async def _read_json(request: Request) -> Any:
+async def _read_body(request: Request) -> bytes:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MOST_BYTES:
             raise _HttpError(413, f"a request may have at most {MOST_BYTES:,} bytes")
+    return bytes(body)
+
+
+def read_request(
+    route: str, body: bytes, stored: Stored, on_notice: Callable[[str], None]
+) -> tuple[api.Request, ModelCall]:
+    """Parse a body that was posted to one of the APIs, and return it with its call. Raises `CallRefused`."""
     try:
         # Half of a surrogate pair can be in any string, and no tokenizer takes one.
-        return json.loads(well_formed(json.dumps(json.loads(body), ensure_ascii=False)))
+        given = json.loads(well_formed(json.dumps(json.loads(body), ensure_ascii=False)))
     except (ValueError, RecursionError) as error:
         raise CallRefused(f"the body is not valid JSON: {error}") from None
+    if not isinstance(given, dict):
+        raise CallRefused("the body must be a JSON object")
+    try:
+        asked = _APIS[route].model_validate(given, context=stored)
+        return asked, asked.call(Overrides(on_notice))
+    except ValidationError as error:
+        raise CallRefused(middle_cut(str(FieldRefusal.of(error)), _LONGEST_ERROR)) from None
+    except Unsupported as error:
+        on_notice(error.notice)
+        raise
 
 
 async def _wait_for_answer(call: ModelCall, request: Request, episode: _Episode) -> Answer:
