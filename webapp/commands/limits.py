@@ -20,6 +20,8 @@ from rollouts.detectors import hardcoded_output, learned, process, scanning, tra
 from rollouts.detectors.parsing import actions, examples, shell, workspace
 from rollouts.detectors.parsing.text import MAX_CHARACTERS
 from rollouts.environments import code
+from rollouts.environments.agent.command import LONGEST_REPORT
+from rollouts.environments.agent.session import LONGEST_LOG
 from rollouts.environments.mcp import client as mcp
 from rollouts.environments.stress import machine
 from rollouts.environments.stress.shell import MOST_ARGUMENTS
@@ -68,6 +70,7 @@ from webapp.apps.transfers.logged import batches, senders
 from webapp.common import cleaning, configuration
 from webapp.pages.accounts.members import InviteForm
 from webapp.pages.replay.forms import ReplayForm
+from webapp.pages.reports import episodes as episode_blocks
 from webapp.pages.review.queues import QueueForm
 from webapp.pages.transcripts import breakdown, diffs, group, markup, strips
 from webapp.stack import services, supervisor
@@ -282,6 +285,8 @@ The first {text.MOST_BOXES} boxes of such an answer, {math.MOST_RESTATED} forms 
     The episode has no score.
 {http.MOST_BYTES:,} bytes in an agent's call to the policy
     The agent gets a 413.
+{_mb(LONGEST_REPORT)} in an agent's last line of output; {LONGEST_LOG:,} characters of its stderr
+    The episode counts as crashed; the end is kept.
 {_time(mcp.START_SECONDS)} for an MCP server's start; {mcp.MOST_PAGES} pages of its tools
     The server is unavailable; the rest is not read.
 An MCP call's timeout_seconds; {len(mcp.RETRY_PAUSES)} more tries in {_time(sum(mcp.RETRY_PAUSES))} after a \
@@ -353,7 +358,8 @@ filters in the list of runs; {_form(ReplayForm, "groups")} groups replayed
     Refused.
 {outcomes.MAX_EPISODES:,} episodes of each run behind a compared rate
     The newest are used.
-{reports.MAX_TEXT:,} characters and {reports.MAX_BLOCKS} blocks in a report
+{reports.MAX_TEXT:,} characters and {reports.MAX_BLOCKS} blocks in a report, and \
+{episode_blocks.MAX_TURNS} turns in a block
     Refused.
 {_time(reviews.HOLD)} for which an item is held for a reviewer
     Another reviewer may get it.
