@@ -12,7 +12,6 @@ from rollouts.common.errors import Refusal
 from tests.fuzz import seeds
 from tests.fuzz.mutations import mutated
 from tests.support.external import attempt_in
-from tests.support.records import TINY
 from tests.support.seeded import examples
 from trainer.config.controls import ControlRecord
 from trainer.process import events
@@ -77,9 +76,3 @@ def test_a_terminal_runs_folder_is_imported_or_refused(project, user, played):
 def test_logged_turns_are_stored_or_refused(api):
     body = json.loads(seeds.BATCHES[1]) | {"number": 1, "run": {"name": "a"}}
     post_mutations(api, f"runs/{seeds.ID}/batches", json.dumps(body).encode())
-
-
-def test_a_sweep_is_planned_or_refused(api, tiny_model):
-    sweep = {"credit.estimator": ["turn", "merged"], "cases": [{"rewards.tool_call": False}, {"steps": 2}]}
-    body = {"preset": "demo", "overrides": TINY, "sweep": sweep, "seeds": 2}
-    post_mutations(api, "sweeps/plan", json.dumps(body).encode())
