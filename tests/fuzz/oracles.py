@@ -29,7 +29,7 @@ from rollouts.environments.agent import Agent
 from rollouts.environments.code.rewards import duplicate_functions
 from rollouts.episode import ToolDefinition, final_answer
 from rollouts.files import Item, Source
-from rollouts.files.records import json_items
+from rollouts.files.records import items_of
 from rollouts.files.table_reader import read_table
 from rollouts.formats.demonstrations import read_demonstrations
 from rollouts.formats.groups import GROUPS, JOURNAL, SUPERSEDED
@@ -103,7 +103,7 @@ def imported(data):
 
 def json_records(data):
     with _file(data) as path:
-        found = list(json_items(Source(path, "file"), is_message))
+        found = list(items_of(Source(path, "file"), is_message))
     if (expected := _plain_records(data)) is not None:
         assert repr([one.value if isinstance(one, Item) else one for one in found]) == repr(expected)
 
