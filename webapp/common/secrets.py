@@ -106,7 +106,8 @@ class Head(Left):
         self.length = length
 
     def get_db_converters(self, connection: Any) -> list[Any]:
-        return [lambda value, *_: value and masker().by_value.text(value)[: self.length]]
+        mask = masker().by_value.text
+        return [lambda value, *_: value and mask(value)[: self.length]]
 
 
 class MaskedJson(_Masked, models.JSONField):

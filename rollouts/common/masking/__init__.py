@@ -94,6 +94,9 @@ class Masker:
         return joined
 
     def text(self, text: str, *, setting: bool = False) -> str:
+        # A page reads thousands of short texts, and nearly none has a secret.
+        if self._only_these and "\x1b[" not in text and not any(map(text.__contains__, self._spellings)):
+            return text
         parts, position = [], 0
         for one in self.find(text, setting=setting):
             parts += [text[position : one.start], mask_of(one.kind)]

@@ -24,7 +24,7 @@ from webapp.apps.review.consensus import counted_reviews
 from webapp.apps.review.filters import EpisodeFilter
 from webapp.apps.review.models import Annotation
 from webapp.apps.transcripts.blocks import Blocks, between, fetch_binary, unpack_ids
-from webapp.apps.transcripts.columns import SCORE, is_metadata_key, masked_value
+from webapp.apps.transcripts.columns import SCORE, is_metadata_key, masked_values
 from webapp.apps.transcripts.frames import Array, Column, Frame
 from webapp.apps.transcripts.models import Episode
 from webapp.common.cleaning import clean_text
@@ -103,8 +103,9 @@ class Breakdown:
         ties = map(self._tie_breaker, map(groups.__getitem__, keys[places].tolist()))
         ranked = zip(rank[places].tolist(), (-counts[places, 0]).tolist(), ties, places.tolist(), strict=True)
         places = np.array([one[-1] for one in heapq.nsmallest(limit, ranked)], int)
-        shown = zip(*(one[places].tolist() for one in (keys, counts.astype(int), *means)), strict=True)
-        return [self._row(groups[key], *sums) for key, *sums in shown], len(keys)
+        shown = list(map(groups.__getitem__, keys[places].tolist()))
+        sums = (one[places].tolist() for one in (counts.astype(int), *means))
+        return list(map(self._row, shown, masked_values([self.by] * len(shown), shown), *sums)), len(keys)
 
     def step_width(self, spans: int) -> int:
         """Return the steps in a span, for there to be about this many spans. 0 if there are no steps."""
@@ -147,8 +148,7 @@ class Breakdown:
             return math.inf, ""
         return int(group) if self.by == "step" else self._ranges.get(group, (0, 0))[0], group
 
-    def _row(self, group: str | None, counts: list[int], *means: list[Any]) -> Row:
-        key = masked_value(self.by, group)
+    def _row(self, group: str | None, key: str | None, counts: list[int], *means: list[Any]) -> Row:
         terms: dict[str, Any] = {"lacks": self.by} if group is None else {self.by: key}
         if group in self._ranges:
             low, high = self._ranges[group]

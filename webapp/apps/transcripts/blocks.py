@@ -6,16 +6,18 @@ worker builds the block again later.
 """
 
 import json
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import numpy as np
 import psycopg
+from cachetools import LRUCache
 from django.core.exceptions import EmptyResultSet
 from django.db import connection, transaction
 from django.db.models import Func, Lookup, Q, QuerySet, TextField
@@ -59,6 +61,12 @@ ON run_id = listed.id
 _COLUMNS = """
 SELECT block_id, name, types, parts FROM transcripts_blockcolumn WHERE block_id = ANY(%s) AND name = ANY(%s)
 """
+
+_cache: LRUCache[object, tuple[str, list[bytes]]] = LRUCache(
+    128 * 2**20, lambda packed: 1000 + sum(map(len, packed[1]))
+)
+"""The packed columns that were read last. A block is replaced and never edited, so none goes stale."""
+_cache_lock = threading.Lock()
 
 
 class Range(NamedTuple):
@@ -148,9 +156,7 @@ def load(
     for start in range(0, len(blocks), _LOADED_AT_ONCE):
         some = [(one, one.open_terms(terms)) for one in blocks[start : start + _LOADED_AT_ONCE]]
         wanted = {*names, *(term.column for _, own in some for term in own)}
-        found: dict[int, dict[str, Column]] = {}
-        for block_id, name, *packed in fetch_binary(_COLUMNS, [[one.id for one, _ in some], ["id", *wanted]]):
-            found.setdefault(block_id, {})[name] = Column.unpack(*packed)
+        found = _read_columns([one for one, _ in some], {"id", *wanted})
         for block, own in some:
             if columns := found.get(block.id):
                 ids = columns.pop("id").codes.astype(np.int64) + int(block.bounds["id"].low)
@@ -162,6 +168,25 @@ def load(
                 episodes = Episode.objects.filter(block.range.condition)
                 for frame in read_frames(episodes, {*names, *(term.column for term in terms)}, SIZE):
                     yield frame, frame.passing(terms)
+
+
+def _read_columns(blocks: Sequence[Stored], names: set[str]) -> dict[int, dict[str, Column]]:
+    """Return by block id those of the columns that it has. A block that is gone may be left out."""
+    keys = {one.id: (one.id, one.range.run.int) for one in blocks}
+    with _cache_lock:
+        packed = {
+            block: {name: own for name in names if (own := _cache.get((key, name)))}
+            for block, key in keys.items()
+        }
+    if lacking := {block: missing for block, own in packed.items() if (missing := names - own.keys())}:
+        # Every block has ids, so they show whether it is still there.
+        rows = fetch_binary(_COLUMNS, [list(lacking), list({"id"}.union(*lacking.values()))])
+        for block in lacking.keys() - {row[0] for row in rows}:
+            del packed[block]
+        with _cache_lock:
+            for block, name, types, parts in rows:
+                packed[block][name] = _cache[keys[block], name] = types, parts
+    return {block: {name: Column.unpack(*one) for name, one in own.items()} for block, own in packed.items()}
 
 
 def fetch_binary(sql: str, parameters: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -202,7 +227,7 @@ def _runs_of(scope: QuerySet[Episode]) -> tuple[QuerySet[Run], bool]:
     return runs, used == len(where.children)
 
 
-def _fresh(runs: QuerySet[Run], names: Collection[str]) -> Iterator[tuple[UUID, list[Stored]]]:
+def _fresh(runs: QuerySet[Run], names: Collection[str]) -> Iterator[tuple[UUID, Sequence[Stored]]]:
     """Yield each run with its unchanged blocks that have all these columns, in order."""
     try:
         sql, parameters = runs.values("id").query.sql_with_params()
@@ -213,20 +238,19 @@ def _fresh(runs: QuerySet[Run], names: Collection[str]) -> Iterator[tuple[UUID, 
     with connection.cursor() as cursor:
         cursor.execute(_FRESH.format(runs=sql, bounds=bounds), [*keys, *parameters])
         rows = cursor.fetchall()
-    for run, text in rows:
-        # Postgres writes a large float as a whole number, which would not equal it.
-        blocks = (one for one in json.loads(text, parse_int=float) if None not in one)
-        yield (
-            run,
-            [
-                Stored(
-                    int(key),
-                    Range(run, int(after), int(last)),
-                    dict(zip(names, map(Bounds._make, own), strict=True)),
-                )
-                for key, after, last, *own in blocks
-            ],
+    yield from ((run, _parse_blocks(run, tuple(names), text)) for run, text in rows)
+
+
+@lru_cache(16)
+def _parse_blocks(run: UUID, names: tuple[str, ...], text: str) -> Sequence[Stored]:
+    # Postgres writes a large float as a whole number, which would not equal it.
+    blocks = (one for one in json.loads(text, parse_int=float) if None not in one)
+    return [
+        Stored(
+            int(key), Range(run, int(after), int(last)), dict(zip(names, map(Bounds._make, own), strict=True))
         )
+        for key, after, last, *own in blocks
+    ]
 
 
 def _gaps_between(run: UUID, covered: Iterable[tuple[int, int]]) -> Iterator[Range]:

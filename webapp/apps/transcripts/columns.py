@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.contrib.postgres.fields import ArrayField
-from django.db.models import F, FloatField, Func, IntegerField, TextField, Value
+from django.db.models import F, FloatField, Func, IntegerField, JSONField, TextField, Value
 from django.db.models.functions import Cast, Coalesce, Collate, Left, NullIf
 
 from webapp.apps.transcripts.models import Episode
@@ -67,29 +67,30 @@ def metadata_value(key: str) -> Func:
     return NullIf(Left(value, MAX_VALUE), Value(""), output_field=TextField())
 
 
-def masked_value(key: str, value: str | None) -> str | None:
-    """Mask a value as reading the whole metadata would, since SQL has cut it out."""
-    name = key.rpartition(".")[2]
-    return value and str(next(iter(masker().settings({name: value}).values())))
+def masked_values(keys: Sequence[str], values: Sequence[str | None]) -> list[str | None]:
+    """Mask each key's value as reading the whole metadata would, since SQL has cut them out."""
+    named = [{key.rpartition(".")[2]: value} for key, value in zip(keys, values, strict=True)]
+    return [value for one in masker().settings(named) for value in one.values()]
 
 
 def metadata_columns(ids: Sequence[int], keys: Sequence[str]) -> dict[int, list[str | None]]:
     """Return these episodes' values for the keys."""
     rows = Episode.objects.filter(id__in=ids).values_list("id", *map(metadata_value, keys)) if keys else ()
-    return {key: list(map(masked_value, keys, values)) for key, *values in rows}
+    return {key: masked_values(keys, values) for key, *values in rows}
 
 
 def metadata_keys(ids: Sequence[int]) -> list[str]:
     """Return the keys under which these episodes have short values, first those whose values differ."""
     kept = Func("metadata", Value(list(_BOOKKEEPING)), template="(%(expressions)s::text[])", arg_joiner=" - ")
-    kept.output_field = Episode._meta.get_field("metadata")
+    kept.output_field = JSONField()  # masking the values would take most of the time, and none is returned
     values: dict[str, set[object]] = {}
     for metadata in Episode.objects.filter(id__in=ids).values_list(kept, flat=True):
         for key, value in _leaves(metadata, METADATA):
             values.setdefault(key, set()).add(value)
-    return sorted(
+    keys = sorted(
         filter(is_metadata_key, values), key=lambda key: (len(values[key]) == 1, key.count("."), key)
-    )[:_OFFERED]
+    )
+    return masker().data(keys[:_OFFERED])
 
 
 def _leaves(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, object]]:

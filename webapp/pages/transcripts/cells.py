@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from html import escape
 from itertools import groupby
+from operator import attrgetter
 
 from rollouts.analysis.activity import Phase, activity_of
 from webapp.pages import numbers
@@ -100,8 +101,9 @@ def bar_markup(cells: Sequence[Cell], width: int) -> str:
     Phases run along the middle, with errors and loops above them, and advantages and rewards below.
     """
     has_advantages = any(cell.advantage is not None for cell in cells)
-    shapes = [*_bands(cells, lambda cell: f"phase-{cell.phase}", 5, 14 if has_advantages else 19)]
-    shapes += _bands(cells, lambda cell: "" if cell.advantage is None else cell.tint, 15, 20)
+    shapes = [*_bands(cells, lambda cell: "phase-" + cell.phase, 5, 14 if has_advantages else 19)]
+    if has_advantages:
+        shapes += _bands(cells, lambda cell: "" if cell.advantage is None else cell.tint, 15, 20)
     shapes += _bands(cells, lambda cell: "is-loop" * cell.loop, 1, 4)
     ticks: dict[str, tuple[Callable[[Cell], object], str]] = {
         "is-error": (lambda cell: cell.error, "0V4"),
@@ -110,8 +112,9 @@ def bar_markup(cells: Sequence[Cell], width: int) -> str:
         "is-finding": (lambda cell: cell.finding, "0V20"),
         "is-flagged": (lambda cell: cell.flagged, "0V20"),
     }
+    marked = [(at, c) for at, c in enumerate(cells) if c.error or c.reward or c.finding or c.flagged]
     for name, (has_it, height) in ticks.items():
-        if lines := "".join(f"M{at}.5 {height}" for at, cell in enumerate(cells) if has_it(cell)):
+        if lines := "".join(f"M{at}.5 {height}" for at, cell in marked if has_it(cell)):
             shapes.append(f'<path class="tick {name}" d="{lines}"/>')
     shapes += (f'<path class="tick is-diverges" d="M{at} 0V20"/>' for at, c in enumerate(cells) if c.diverges)
     summary = escape(summary_of(cells))
@@ -135,7 +138,7 @@ def summary_of(cells: Sequence[Cell]) -> str:
     """Say in words what a bar shows."""
     counts = Counter(cell.phase for cell in cells)
     for mark, words in {"error": "with an error", "loop": "in a loop", "finding": "with a finding"}.items():
-        counts[words] = sum(getattr(cell, mark) for cell in cells)
+        counts[words] = sum(map(attrgetter(mark), cells))
     parts = [f"{count:,} {what}" for what, count in counts.items() if count]
     parts += [f"diverges at turn {cell.number}" for cell in cells if cell.diverges]
     return f"Turns: {', '.join(parts) or 'none'}"

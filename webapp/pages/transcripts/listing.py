@@ -24,7 +24,7 @@ from webapp.apps.transcripts import actions, datasets
 from webapp.apps.transcripts.columns import is_metadata_key, metadata_columns, metadata_keys
 from webapp.apps.transcripts.datasets import MAX_DEMONSTRATIONS, MAX_GROUPED_EPISODES
 from webapp.apps.transcripts.models import Episode, SavedFilter
-from webapp.apps.transcripts.search import snippets
+from webapp.apps.transcripts.search import snippets, with_ids
 from webapp.pages.run_page import find_run, page_context
 from webapp.pages.transcripts.breakdown import breakdown_context
 from webapp.pages.transcripts.strips import strips_of, with_prompts
@@ -123,7 +123,7 @@ def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], w
     columns = list(dict.fromkeys(filter(is_metadata_key, request.GET.getlist("column"))))[:MAX_COLUMNS]
     known = metadata_keys(newest[:_SAMPLED_FOR_KEYS])
     metadata = dict.fromkeys([*filter(is_metadata_key, form.chosen), *columns, *known])
-    totals = Episode.objects.filter(id__in=newest[:PAGE_SIZE]).values_list("score_totals", flat=True)
+    totals = with_ids(Episode.objects.all(), newest[:PAGE_SIZE]).values_list("score_totals", flat=True)
     scores = sorted({name for one in totals for name in one})
     context |= {
         "count": f"{COUNT_LIMIT:,}+" if len(newest) > COUNT_LIMIT else f"{len(newest):,}",
@@ -142,7 +142,7 @@ def _listing(request: UserRequest, project: Project, scope: QuerySet[Episode], w
     ids, has_previous, has_next = _page(request, form, scope, newest)
     reveal_shown(ids, request.user)
     runs = Prefetch("run", Run.objects.only("name", "kind"))
-    rows = with_prompts(Episode.objects.prefetch_related(runs)).in_bulk(ids)
+    rows = with_prompts(with_ids(Episode.objects.prefetch_related(runs), ids)).in_bulk()
     strips = strips_of([rows[one] for one in ids if one in rows], CELLS)
     values = metadata_columns(ids, columns)
     titles = titles_of([getattr(strip.episode, "prompt", None) or "" for strip in strips])

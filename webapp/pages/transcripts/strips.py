@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from django.db.models import Case, Count, F, Func, IntegerField, Q, QuerySet, TextField, When, Window
+from django.db.models import Case, Count, F, Func, IntegerField, QuerySet, TextField, When, Window
+from django.db.models.expressions import RawSQL
 from django.db.models.fields.json import KT
 from django.db.models.functions import Coalesce, RowNumber
 from django.template.defaultfilters import pluralize
@@ -23,6 +24,7 @@ from webapp.apps.behaviours.models import Finding
 from webapp.apps.review.consensus import flagged_in_reviews
 from webapp.apps.review.models import Annotation
 from webapp.apps.transcripts.models import Advantage, Episode, Group, Score, ToolCall, Turn
+from webapp.apps.transcripts.search import id_array
 from webapp.common.secrets import Head
 from webapp.pages import numbers
 from webapp.pages.transcripts.cells import Cell, bar_markup
@@ -110,20 +112,21 @@ def strips_of(episodes: Sequence[Episode], cells_each: int) -> list[Strip]:
     if not episodes:
         return []  # building the queries takes longer than running them
     strips = {episode.id: Strip(episode) for episode in episodes}
-    cells = _cells(list(strips), [one.id for one in episodes if one.turn_count <= cells_each])
+    ids = id_array(list(strips))
+    cells = _cells(ids, [one.id for one in episodes if one.turn_count <= cells_each])
     for (episode_id, _), cell in cells.items():
         strips[episode_id].cells.append(cell)
-    advantages = Advantage.objects.filter(episode__in=strips, turn__lt=MAX_TURNS)
+    advantages = Advantage.objects.filter(episode__in=ids, turn__lt=MAX_TURNS)
     for episode_id, turn, value in advantages.values_list("episode", "turn", "value"):
         if found := cells.get((episode_id, turn)):
             found.advantage = value
-    for place, reward in _rewards(list(strips)).items():
+    for place, reward in _rewards(ids).items():
         if found := cells.get(place):
             found.reward = reward
-    for place in Finding.objects.flags().filter(episode__in=strips).values_list("episode", "turn"):
+    for place in Finding.objects.flags().filter(episode__in=ids).values_list("episode", "turn"):
         if found := cells.get(place):
             found.finding = True
-    flags = Annotation.objects.flags().filter(episode__in=strips)
+    flags = Annotation.objects.flags().filter(episode__in=ids)
     for episode_id, flagged_turn in flags.values_list("episode", "turn"):
         strips[episode_id].flags += 1
         if flagged_turn is not None and (found := cells.get((episode_id, flagged_turn))):
@@ -173,11 +176,12 @@ def stacks_of(groups: Sequence[Group], episodes_each: int, cells_each: int) -> l
     return list(stacks.values())
 
 
-def _cells(ids: list[int], with_words: list[int]) -> dict[tuple[int, int], Cell]:
+def _cells(ids: RawSQL, with_words: list[int]) -> dict[tuple[int, int], Cell]:
     """Return the cells by episode and turn. A bar has no room for words, so its text is not read."""
 
     def head(column: str, length: int) -> Head:
-        return Head(Case(When(Q(episode__in=with_words), then=column), output_field=TextField()), length)
+        wanted = When(episode__in=id_array(with_words), then=column)
+        return Head(Case(wanted, output_field=TextField()), length)
 
     def digest(column: str) -> Func:
         return Func(column, function="hashtext", output_field=IntegerField())
@@ -187,7 +191,7 @@ def _cells(ids: list[int], with_words: list[int]) -> dict[tuple[int, int], Cell]
     cells = {(episode_id, index): _text_cell(index, *rest) for episode_id, index, *rest in texts}
     calls = ToolCall.objects.filter(episode__in=ids, turn__lt=MAX_TURNS).order_by("position")
     written = head("name", _READ), head("arguments", NAMED_FROM), digest("name"), digest("arguments")
-    made = calls.values_list("episode", "turn", "command", "phase", "error", *written)
+    made = calls.values_list("episode", "turn", head("command", _READ), "phase", "error", *written)
     for episode_id, turn, command, phase, error, name, arguments, *digests in made:
         # A live episode may have grown between the two queries.
         if cell := cells.get((episode_id, turn)):
@@ -220,7 +224,7 @@ def _mark_loops(cells: Sequence[Cell]) -> None:
         cell.loop = since_edit[cell.fingerprint] >= LOOP
 
 
-def _rewards(ids: list[int]) -> dict[tuple[int, int], float]:
+def _rewards(ids: RawSQL) -> dict[tuple[int, int], float]:
     scores = Score.objects.current().filter(episode__in=ids, role="reward", status="ok", turn__lt=MAX_TURNS)
     rewards: dict[tuple[int, int], float] = defaultdict(float)
     for episode_id, turn, value, weight in scores.values_list("episode", "turn", "value", "weight"):
