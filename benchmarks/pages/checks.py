@@ -148,6 +148,7 @@ class Timer:
     def viewers(self) -> None:
         cookie = "; ".join(f"{name}={value}" for name, value in self._browser.cookies.items())
         run = seeding.make_run(f"watched {time.time():.0f}")
+        self._times([run.get_absolute_url()])  # as each viewer does, before the page opens its socket
         delays = viewers.delivery_times(run, str(self._browser.base_url), cookie)
         load = f"{viewers.VIEWERS} viewers, {viewers.EVENTS_PER_SECOND} events/s: commit to viewer"
         self._report.note(f"{load}, p50", f"{median(delays) * 1000:,.0f} ms")

@@ -4,8 +4,10 @@ import asyncio
 import re
 import time
 from bisect import bisect_left
+from concurrent.futures import Executor, ProcessPoolExecutor
+from multiprocessing import get_context
 
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from websockets.asyncio.client import ClientConnection, connect
 
 from benchmarks.common.prose import Prose
@@ -27,17 +29,21 @@ Moment = tuple[int, float]
 def delivery_times(run: Run, base_url: str, cookie: str) -> list[float]:
     """Seconds from commit to arrival, for every event and viewer."""
     address = f"ws{base_url.removeprefix('http')}/live/runs/{run.id}/overview?after={run.last_event}"
-    return asyncio.run(asyncio.wait_for(_measure(run, address, cookie), 10 * SECONDS))
+    connections.close_all()
+    # In this process, making an episode would hold up the viewers, which their own machines never do.
+    with ProcessPoolExecutor(1, get_context("fork")) as producer:
+        producer.submit(int).result()  # forks now, before there are sockets to inherit
+        return asyncio.run(asyncio.wait_for(_measure(run, address, cookie, producer), 10 * SECONDS))
 
 
-async def _measure(run: Run, address: str, cookie: str) -> list[float]:
+async def _measure(run: Run, address: str, cookie: str, producer: Executor) -> list[float]:
     sockets = [
         await connect(address, additional_headers={"Cookie": cookie}, proxy=None) for _ in range(VIEWERS)
     ]
     arrivals: list[list[Moment]] = [[] for _ in sockets]
     async with asyncio.TaskGroup() as group:
         watching = [group.create_task(_watch(*one)) for one in zip(sockets, arrivals, strict=True)]
-        committed = await asyncio.to_thread(_produce, run)
+        committed = await asyncio.wrap_future(producer.submit(_produce, run))
         while not all(seen and seen[-1][0] >= committed[-1][0] for seen in arrivals):
             await asyncio.sleep(0.05)
         for task in watching:

@@ -83,6 +83,7 @@ def prepare(folder: Path) -> dict[str, object]:
         # The judge's answers are read in every case, and no two may be the unknown token.
         "judges.checklist.local_model": warm_start(folder / "judge", judge, 1, 700, ["yes YES no NO"]),
         "judges.checklist.question": QUESTION,
+        "rewards.word_count.too_short": True,
         "sampling.tasks_per_step": 4,
         "sampling.group_size": 8,
         "sampling.max_new_tokens": 32,

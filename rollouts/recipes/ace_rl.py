@@ -50,10 +50,13 @@ class WordCountReward(Reward):
     """The share of the target that a text may be off by for free."""
     decay: float = Field(2.0, gt=0)
     """How fast the grade falls past the tolerance: it is exp(-decay × the further share)."""
+    too_short: bool = True
+    """Whether a short text loses too. Then filler pays, unless a judge takes more for it."""
 
     def grade(self, task: Task, episode: Episode) -> Iterator[Grade]:
         if isinstance(target := task.grading.get("words"), int) and target > 0:
-            excess = max(abs((count := _word_count(episode)) - target) / target - self.tolerance, 0)
+            off = (count := _word_count(episode)) / target - 1
+            excess = max((abs(off) if self.too_short or not count else off) - self.tolerance, 0)
             yield Grade(math.exp(-self.decay * excess), f"{count} words, for a target of {target}")
 
 

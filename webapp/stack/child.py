@@ -18,6 +18,8 @@ from webapp.stack import eprint, services
 _STEADY_SECONDS = 30
 """A child that lived this long is restarted at once; one that keeps dying waits longer each time."""
 _MAX_LOG_BYTES = 20 * 2**20
+_WORKER_NICENESS = 10
+"""Pages come first, on a machine that also trains and scans."""
 
 
 class Child:
@@ -61,14 +63,15 @@ class Child:
             self.log.replace(self.log.with_suffix(".log.1"))
         self._started_at = time.monotonic()
         with self.log.open("ab") as log:
-            # Detached from the terminal, so Ctrl-C reaches only the supervisor, which stops things in order.
+            # In a group of its own, so Ctrl-C reaches only the supervisor, which stops things in order.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "webapp.stack.child", *self._arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 pass_fds=self._pass_fds,
-                start_new_session=True,
+                # In a session of its own, Linux would give a worker an equal share whatever its niceness.
+                process_group=0,
             )
 
 
@@ -82,8 +85,10 @@ def _stop_when_supervisor_dies() -> None:
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_stop_when_supervisor_dies, daemon=True).start()
     role, argument = sys.argv[1:]
+    if role == "worker":
+        os.nice(_WORKER_NICENESS)  # before any thread starts, since each has its own
+    threading.Thread(target=_stop_when_supervisor_dies, daemon=True).start()
     with paused_gc():
         django.setup()
     if role == "web":

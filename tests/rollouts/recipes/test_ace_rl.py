@@ -9,6 +9,7 @@ from rollouts.judges import JudgingSettings
 from rollouts.judges.runner import JudgeRequest, JudgeRunner
 from rollouts.recipes.ace_rl import ChecklistJudge, WordCountReward, Writing
 from tests.support.provider import Provider, verdict
+from trainer.config import presets
 
 TASK = Task(id="tale", prompt="Write a tale.", grading={"words": 20})
 LIST = "Here it is:\n1. Has a cat\n2) Has a dog\n   - any breed\n3. Has a cat\n- Has a fox\n5. Has an owl"
@@ -83,6 +84,13 @@ def test_without_a_checklist_there_is_no_score(provider):
 )
 def test_the_length_reward(said, expected):
     (grade,) = WordCountReward().grade(TASK, text(said))
+    assert grade.value == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("words", "expected"), [(0, 0.182684), (1, 1), (10, 1), (20, 1), (40, 0.182684)])
+def test_the_presets_length_reward_pays_nothing_for_filler(words, expected):
+    reward = WordCountReward(**presets.load("ace-rl")["rewards"]["word_count"])
+    (grade,) = reward.grade(TASK, text("word " * words))
     assert grade.value == pytest.approx(expected, abs=1e-6)
 
 
