@@ -119,7 +119,9 @@ class Prepared(NamedTuple):
 
 def ingest(run: Run, groups: Sequence[records.Group] = (), episodes: Sequence[records.Episode] = ()) -> None:
     """Store groups, and episodes that belong to none. An episode may come in parts, its opening first."""
-    store_prepared(run, prepare(groups, episodes))
+    prepared = prepare(groups, episodes)
+    with transaction.atomic():
+        store_prepared(run, prepared)
 
 
 def prepare(groups: Sequence[records.Group] = (), episodes: Sequence[records.Episode] = ()) -> Prepared:
@@ -132,9 +134,12 @@ def prepare(groups: Sequence[records.Group] = (), episodes: Sequence[records.Epi
     return Prepared(groups, episodes, {call: activity_of(*call) for call in calls})
 
 
-@transaction.atomic
 def store_prepared(run: Run, prepared: Prepared) -> None:
-    """Do the rest of `ingest`."""
+    """Do the rest of `ingest`, in the caller's transaction.
+
+    A row that is locked outside a savepoint and updated inside it leaves a multixact. Each episode's foreign
+    key would then look up one for every old version of the run's row.
+    """
     groups, episodes, activities = prepared
     # One ingest at a time for each run, so that what was found missing is still missing when it is added.
     Run.objects.select_for_update(no_key=True).values("id").get(id=run.id)
