@@ -1,9 +1,11 @@
-"""Finds the words of a prompt that tell it from others, since most begin with the same template."""
+"""Makes titles: from the words of a prompt that tell it from others, and from text with code in backticks."""
 
 import re
 from collections.abc import Sequence
 
 from django import template
+from django.utils.html import escape
+from django.utils.safestring import SafeString
 
 register = template.Library()
 
@@ -17,6 +19,12 @@ _MARKUP = re.compile(r"\s*+(?>(?:</?[\w -]++>\s*+|[-=#*`_ ]++)*)")
 def title_of(prompt: str | None) -> str:
     """Return the start of a prompt, past any lines that are only markup or only lead in to the task."""
     return _title(_lines(prompt or ""))
+
+
+@register.filter
+def with_code(text: str) -> SafeString:
+    """Escape the text, and show what stands between backticks as code."""
+    return SafeString(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def titles_of(prompts: Sequence[str]) -> list[str]:

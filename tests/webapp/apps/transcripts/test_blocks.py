@@ -135,6 +135,14 @@ def test_a_block_that_is_replaced_while_it_is_read_is_read_from_its_rows(run, mo
     assert by_reward(run.episodes.all()) == sorted_in_python(run.episodes.all())
 
 
+def test_a_replaced_block_of_which_other_columns_are_cached_is_read_from_its_rows(run):
+    fill(run)
+    build_blocks(5)
+    checked_filter({"sort": "step"}).ids(run.episodes.all(), 999)
+    BlockColumn.objects.filter(block__in=Block.objects.order_by("id")[1:3]).delete()
+    assert by_reward(run.episodes.all()) == sorted_in_python(run.episodes.all())
+
+
 def test_scores_past_the_most_that_a_block_holds_are_read_from_the_rows(run, monkeypatch):
     monkeypatch.setattr(blocks, "MOST_SCORES", 1)
     fill(run)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+from django.db import connection
 from scipy.stats import binomtest, ttest_1samp
 
 from rollouts.analysis.stats.means import ClusterSums, clustered_mean
@@ -182,6 +183,16 @@ def test_metadata_is_a_column_and_its_secrets_stay_masked(api, page, run):
     assert answer.context["rows"][0][0].columns[0] == "Submitted"
     assert "metadata.info.status" in answer.context["other_keys"]
     assert "hunter2" not in answer.text + json.dumps(rows_of(api, run, by="metadata.api_key"))
+
+
+def test_a_secret_that_is_a_metadata_key_is_not_offered(page, run):
+    secret = "ghp_" + "aB3dE5fG7hJ9" * 3
+    ingest(run, episodes=[episode()])
+    with connection.cursor() as cursor:  # past the field, which would mask it
+        cursor.execute("UPDATE transcripts_episode SET metadata = %s", [json.dumps({secret: 1, "level": 2})])
+    answer = page.get(f"/runs/{run.id}/episodes")
+    assert "metadata.level" in answer.context["other_keys"]
+    assert secret not in answer.text
 
 
 @pytest.mark.parametrize(
