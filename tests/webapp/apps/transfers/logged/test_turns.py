@@ -51,7 +51,7 @@ CHATS = [chat("ada", "bo"), AS_TEXT, ANTHROPIC, OTHER_ROLES, chat_of(branched())
 class Items(list):
     """Takes the place of an outbox."""
 
-    def add(self, part, item):
+    def add(self, part, item, metadata=b""):
         self.append((part, json.loads(item)))
 
     def count(self, episodes):
