@@ -7,7 +7,8 @@ import pytest
 from django.urls import reverse
 
 from rollouts.common.errors import Refusal
-from rollouts.episode import Turn
+from rollouts.episode import Score, Turn
+from tests.support.blocks import build_blocks
 from tests.support.provider import Provider
 from tests.support.records import episode, group
 from tests.support.web import as_shown, register
@@ -16,11 +17,19 @@ from webapp.apps.behaviours.breakdown import MAX_ROWS
 from webapp.apps.judges.models import Scoring
 from webapp.apps.reports import actions as reports
 from webapp.apps.reports.figures import Figure
+from webapp.apps.runs import recording
 from webapp.apps.runs.models import Run
 from webapp.apps.transcripts.ingest import ingest
 from webapp.apps.transcripts.models import Episode
 from webapp.cli import main
 from webapp.training.continuations import every_turn
+
+
+def add_bare_episodes(run, metadata, **fields):
+    """Add an episode with no turns for each metadata, far sooner than `ingest` would."""
+    fields |= {"run": run, "project": run.project, "opening_id": run.episodes.first().opening_id}
+    rows = (Episode(uuid=uuid4(), metadata=one, stop_reason="completed", **fields) for one in metadata)
+    Episode.objects.bulk_create(rows)
 
 
 def test_a_token_lasts_ten_years_at_most(user):
@@ -51,6 +60,28 @@ def test_a_comparison_takes_200_runs_and_24_charts(api, run):
     assert sum(len(one["runs"]) for one in compare().json()["groups"]) == 200
     add(1)
     assert compare().json()["error"] == "Choose from 1 to 200 runs to compare."
+
+
+@pytest.mark.slow
+def test_a_compared_rate_is_of_the_newest_2000_episodes(api, run):
+    ingest(run, [group(episode("Ada"), episode("Bo"))])
+    add_bare_episodes(run, [{}] * 1999, step=1, split="train")
+    recording.record_step(run, 1, 1, {"reward": 0})
+    run.project.behaviours.create(name="Searches", query="tool=search")
+    rows = api.get("/api/v1/compare", {"run": run.id}).json()["rows"]
+    assert [row["cells"][0]["value"] for row in rows if row["title"] == "Searches"] == [1 / 2000]
+
+
+def test_scores_and_metadata_past_those_that_are_packed_are_still_grouped_by(api, run):
+    def varied(value):
+        scores = [Score(name=f"s{n:02}", value=value, role="metric") for n in range(51)]
+        return episode(scores=scores, metadata={f"k{n:02}": value for n in range(25)})
+
+    ingest(run, episodes=[varied(value) for value in (0, 1, 1)])
+    build_blocks(3)
+    for by in ("score.s00", "score.s50", "metadata.k00", "metadata.k24"):
+        rows = api.get("/api/v1/breakdown", {"run": run.id, "by": by}).json()["items"]
+        assert [(row["key"], row["episodes"]) for row in rows] == [("1", 2), ("0", 1)]
 
 
 @pytest.mark.parametrize("key", ["column", "where"])
@@ -85,9 +116,7 @@ def test_two_edits_that_together_are_too_long_are_both_kept(project, user):
 def test_a_breakdown_counts_the_rows_that_it_does_not_list(api, page, run):
     first = episode(metadata={"n": "common"})
     ingest(run, episodes=[first, episode(metadata=first.metadata)])
-    opening = run.episodes.values_list("opening", flat=True)[0]
-    shared = {"run": run, "project": run.project, "opening_id": opening, "stop_reason": "completed"}
-    Episode.objects.bulk_create(Episode(uuid=uuid4(), metadata={"n": n}, **shared) for n in range(MAX_ROWS))
+    add_bare_episodes(run, [{"n": n} for n in range(MAX_ROWS)])
     found = api.get("/api/v1/breakdown", {"run": run.id, "by": "metadata.n"}).json()
     assert (len(found["items"]), found["keys"], found["items"][0]["key"]) == (10_000, 10_001, "common")
     assert "10,001" in page.get(f"/runs/{run.id}/episodes?by=metadata.n").text
