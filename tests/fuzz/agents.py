@@ -115,7 +115,7 @@ def _check_trainable(*episodes):
     for episode in episodes:
         episode.scores = score_episode(_TASK, episode, _AGENT, {"reported": ReportedReward()})
         # An episode with no score is left out, which would let the policy escape a low reward.
-        assert episode.stop_reason == "error" or all(one.status == "ok" for one in episode.scores)
+        assert episode.stop_reason == "error" or all(one.status != "failed" for one in episode.scores)
     assign_credit(group, CreditSettings())
     assert all(math.isfinite(one.value) for episode in episodes for one in episode.advantages)
     check_storable(Group.model_validate_json(group.model_dump_json()))

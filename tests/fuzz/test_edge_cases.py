@@ -8,13 +8,14 @@ from rollouts.common.errors import Refusal
 from rollouts.credit import CreditSettings, Rewards, advantages
 from rollouts.environments.agent.command import read_report
 from rollouts.episode import Episode, Task
-from rollouts.files import limits
+from rollouts.files import Problem, limits
 from rollouts.files.table_reader import read_table
 from rollouts.llm.dialects.native import NATIVE_DIALECTS
 from rollouts.llm.endpoints import ModelError, Prompt
 from rollouts.rewards import Grade, Reward, apply_reward
 from tests.fuzz import oracles, seeds
 from trainer.config import RunConfig
+from trainer.process.journal import read_journal
 from webapp.cli import main
 from webapp.commands.config import read_values
 from webapp.pages.transcripts import markup
@@ -56,6 +57,12 @@ def test_a_checkpoint_whose_config_is_damaged_is_refused(tmp_path, damage, capsy
     (tmp_path / "turnlens.json").write_bytes(seeds.lines(manifest))
     assert main(["train", "demo", "--resume", str(tmp_path)]) == main(["eval", str(tmp_path)]) == 2
     assert capsys.readouterr().err.count("turnlens.json is damaged") == 2
+
+
+def test_a_journals_number_that_no_float_holds_spoils_only_its_line(tmp_path):
+    (tmp_path / "events").write_bytes(seeds.JOURNALS[0].replace(b'"end": 12', b'"end": ' + b"9" * 400))
+    [problem] = [one for one in read_journal(tmp_path / "events") if isinstance(one, Problem)]
+    assert str(problem) == "events, line 4: its end is negative, too large, or not a number"
 
 
 def test_a_parquet_date_past_the_calendar_is_damage():

@@ -4,7 +4,6 @@ Each start of the trainer is an attempt. In the folder's file, an attempt's head
 """
 
 import codecs
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -83,8 +82,8 @@ class Entry(Record):
     @model_validator(mode="after")
     def _can_be_stored(self) -> Self:
         for name, value in self.event:
-            if isinstance(value, int | float) and not (math.isfinite(value) and value >= 0):
-                raise ValueError(f"its {name} is negative, or not a number")
+            if isinstance(value, int | float) and not 0 <= value < 2**63:
+                raise ValueError(f"its {name} is negative, too large, or not a number")
         if isinstance(self.event, events.TurnsPlayed | events.GroupsScored):
             for group in self.event.groups:
                 check_storable(group)
