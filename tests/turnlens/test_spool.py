@@ -89,6 +89,23 @@ def test_a_disk_that_was_full_at_first_does_not_hide_later_batches(spool, monkey
     assert (found.address, list(found.pending)) == (spool.address, [PendingBatch(2, 4)])
 
 
+def test_what_waited_in_memory_for_a_full_disk_is_written_once_there_is_room(spool, monkeypatch):
+    def full(path, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    outbox = Outbox(spool.address, "")  # with no token, it sends nothing
+    with monkeypatch.context() as disk:
+        disk.setattr(Path, "write_bytes", full)
+        outbox.begin({"name": "mine"}, {}, None)
+        outbox.add("steps", b'{"step":1}')
+        outbox.save()
+    outbox.close(failed=False, timeout=0)
+    (left,) = Spool.abandoned()
+    left.release()
+    first, second, last = (json.loads(left.read(one)) for one in left.pending)
+    assert (first["run"]["name"], second["steps"], last["ending"]) == ("mine", [{"step": 1}], "finished")
+
+
 def test_no_secret_reaches_the_disk_or_a_warning(spool, tmp_path, monkeypatch, caplog):
     secrets = {"url": "p@ss-w0rd-17", "config": "tangerine-17-umbrella", "variable": "walnut-42-lantern"}
     monkeypatch.setenv("JUDGE_API_KEY", secrets["variable"])

@@ -114,9 +114,17 @@ class Spool:
         return failure
 
     def save_lifetime(self) -> None:
-        """Save the lifetime for whoever sends the batches if this process dies. `add` reports a full disk."""
+        """Save the lifetime for whoever sends the batches if this process dies. `add` reports a full disk.
+
+        Batches that wait in memory are saved too, since the disk may have room again.
+        """
         with suppress(OSError):
             self._write(_LIFETIME, self.lifetime.model_dump_json().encode())
+            for batch in list(self.pending) if self._in_memory else ():
+                with self._memory_lock:
+                    if batch.body:
+                        self._write(batch.file_name, batch.body)
+                        self._in_memory, batch.body = self._in_memory - len(batch.body), None
 
     def flush(self) -> None:
         """Make what is waiting outlast a power cut. A file may be sent and deleted meanwhile."""
@@ -143,7 +151,7 @@ class Spool:
         """Remove the oldest batch. A refused batch stays on disk under another name."""
         batch = self.pending[0]
         with self._memory_lock:
-            self._in_memory -= len(batch.body or b"")
+            self._in_memory, batch.body = self._in_memory - len(batch.body or b""), None
         with suppress(OSError):
             path = self.folder / batch.file_name
             path.rename(path.with_suffix(".refused")) if refused else path.unlink()
