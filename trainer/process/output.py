@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any
 from uuid import UUID, uuid4
@@ -215,7 +216,10 @@ class OutputFolder:
             self._groups.seek(history.groups_end)
             with (self.path / SUPERSEDED).open("a+b") as superseded:
                 _drop_unfinished_line(superseded)
-                shutil.copyfileobj(self._groups, superseded)
+                # A start that was killed here, or found the disk full, has moved some of them already.
+                superseded.seek(0)
+                moved = {sha256(line).digest() for line in superseded}
+                superseded.writelines(line for line in self._groups if sha256(line).digest() not in moved)
                 superseded.flush()
                 os.fsync(superseded.fileno())
             self._groups.truncate(history.groups_end)

@@ -45,6 +45,17 @@ def test_it_goes_on_from_the_last_recorded_checkpoint_and_sets_the_rest_aside(tm
     assert {type(line).__name__ for line in read_journal(tmp_path / "events.jsonl")} == {"Header", "Entry"}
 
 
+def test_a_start_that_was_stopped_while_it_set_groups_aside_doubles_none(tmp_path):
+    with attempt_in(tmp_path) as first:
+        first.steps(1, 2, 3)
+        first.end_step(first.start_step(4))
+    third, fourth = (tmp_path / "groups.jsonl").read_bytes().splitlines(keepends=True)[2:]
+    (tmp_path / "superseded.jsonl").write_bytes(third + fourth[:50])
+    with attempt_in(tmp_path):
+        assert steps_in(tmp_path / "groups.jsonl") == [1, 2]
+        assert steps_in(tmp_path / "superseded.jsonl") == [3, 4]
+
+
 def test_retention_counts_the_checkpoints_of_earlier_attempts(tmp_path):
     for steps in ((1, 2), (3, 4)):
         with attempt_in(tmp_path, {"checkpoints.keep": 1}) as played:
