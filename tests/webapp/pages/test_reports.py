@@ -172,6 +172,32 @@ def test_two_editors_lose_no_text(project, user, row, member):
         assert text in editor
 
 
+@pytest.mark.parametrize("between", [[], ["Earlier."]])
+def test_an_edit_that_is_sent_again_adds_its_text_once(project, user, between):
+    def append(editor, paragraph):
+        actions.edit(report, editor, report.version, "Findings", f"{report.newest().text}\n\n{paragraph}")
+
+    report, colleague = actions.create(project, user, "Findings", ["Start."]), make_member(project)
+    for paragraph in between:
+        append(colleague, paragraph)
+    actions.edit(report, user, 1, "Findings", "Start.\n\nMine.")
+    append(colleague, "Later.")
+    assert actions.edit(report, user, 1, "Findings", "Start.\n\nMine.").others == [colleague.username]
+    assert report.newest().text.split("\n\n") == ["Start.", *between, "Mine.", "Later."]
+
+    actions.restore(report, colleague, report.versions.get(number=1))
+    actions.edit(report, user, 1, "Findings", "Start.\n\nMine.")
+    assert report.newest().text == "Start.\n\nMine."
+
+
+def test_a_comment_that_is_sent_again_is_stored_once(project, user):
+    report, colleague = actions.create(project, user, "Findings"), make_member(project)
+    for author, text in [(user, "Yes."), (colleague, "Yes."), (user, "Yes."), (user, "No."), (user, "Yes.")]:
+        actions.add_comment(report, author, text)
+    assert [one.text for one in report.comments.filter(author=user)] == ["Yes.", "No.", "Yes."]
+    assert report.comments.filter(author=colleague).count() == 1
+
+
 @pytest.mark.slow
 def test_saves_at_the_same_moment_take_turns(committing):
     project = make_project()

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from django.core.exceptions import PermissionDenied
 from django.db import transaction
-from django.db.models import Max
+from django.db.models import Max, Q
 from django.http import Http404
 from django.utils import timezone
 
@@ -27,6 +27,7 @@ from webapp.common.secrets import masker
 MAX_TITLE = 200
 MAX_TEXT = 100_000
 MAX_BLOCKS = 100
+_MERGED = "edited version {}, merged with the changes since"
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
@@ -76,16 +77,34 @@ def edit(report: Report, user: User, base: int, title: str, text: str) -> Saved:
         raise Refusal("The form does not say which version it changes. Copy your text, and reload the page.")
     saved, change = Saved(), "edited the text"
     if old != newest:
-        merged = merge(old.text, newest.text, text)
         others = report.versions.filter(number__gt=base).values_list("editor__username", flat=True)
+        if _is_repeated(report, user, old, title, text):
+            return Saved(sorted(set(others) - {user.username}))
+        merged = merge(old.text, newest.text, text)
         both_renamed = len({old.title, newest.title, title}) == 3
         saved = Saved(sorted(set(others)), merged.overlaps, newest.title if both_renamed else "")
         title, text = newest.title if title == old.title else title, merged.text
-        change = f"edited version {base}, merged with the changes since"
+        change = _MERGED.format(base)
     if (title, text) != (newest.title, newest.text):
         report.title = title
         _add_version(report, user, "renamed it" if text == newest.text else change, text, newest.blocks)
     return saved
+
+
+def _is_repeated(report: Report, user: User, old: Version, title: str, text: str) -> bool:
+    """Tell whether the editor has saved this very edit before, as when the answer to that was lost.
+
+    Merged again, what it adds would be there twice if someone has written next to it since.
+    """
+    added = set(text.split("\n")) - set(old.text.split("\n"))
+    if not added or not added <= set(report.newest().text.split("\n")):
+        return False
+    of_old = Q(number=old.number + 1) | Q(change=_MERGED.format(old.number))
+    return any(
+        title in (old.title, own.title)
+        and own.text == merge(old.text, report.versions.get(number=own.number - 1).text, text).text
+        for own in report.versions.filter(of_old, editor=user)
+    )
 
 
 @transaction.atomic
@@ -134,11 +153,14 @@ def restore(report: Report, user: User, old: Version) -> None:
 
 @transaction.atomic
 def add_comment(report: Report, user: User, text: str, block: int | None = None) -> Comment:
+    """Add a comment, unless it repeats the last one of its author, as when a form is sent twice."""
     newest = _lock(report)
     if not (text := clean_note(text)):
         raise Refusal("Write something first.")
     if block is not None and block not in newest.blocks_by_number():
         raise Refusal(f"This report has no block {block}.")
+    if (last := report.comments.filter(author=user).last()) and (last.text, last.block) == (text, block):
+        return last
     _cite(report, map(UUID, _UUID.findall(text)))
     report.save(update_fields=["cites"])
     fields = {"project_id": report.project_id, "version": newest.number, "block": block, "text": text}
