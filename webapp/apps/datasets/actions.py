@@ -1,7 +1,6 @@
 """Stores and reads a project's datasets."""
 
 import hashlib
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
@@ -21,6 +20,7 @@ from webapp.apps.audit.models import record
 from webapp.apps.datasets.models import Chunk, Dataset
 from webapp.apps.datasets.preview import sample_of
 from webapp.common.cleaning import clean_json, clean_text
+from webapp.common.storage import Storage
 
 _CHUNK_BYTES = 4 * 2**20
 
@@ -83,8 +83,5 @@ def local_copy(dataset: Dataset) -> Path:
     """Return the path of the dataset's file on this worker, writing it on first use."""
     path = home() / "datasets" / dataset.sha256
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(dataset.content())
-        Path(draft.name).replace(path)
+        Storage(str(path.parent)).write(path.name, [dataset.content()])
     return path

@@ -1,8 +1,10 @@
 """What an upload reports, and what becomes of the datasets that the first release stored."""
 
+import errno
 import gzip
 import hashlib
 import importlib
+import os
 
 import pytest
 from django.apps import apps
@@ -11,6 +13,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from rollouts.files.table_reader import read_file
 from webapp.apps.datasets.actions import local_copy, read_dataset
 from webapp.apps.datasets.models import Dataset
+from webapp.common.storage import StorageError
 
 MIGRATION = importlib.import_module("webapp.apps.datasets.migrations.0002_read_as_stored")
 TEXT = "question;answer\r\nOù est Zoé?;5 €\r\n"
@@ -65,3 +68,17 @@ def test_an_upload_says_what_it_left_out(api):
         "q.csv, line 1: left out as a title: Sums, May 2026",
         "q.csv, line 5: left out as a total: Total, 13",
     ]
+
+
+def test_a_copy_that_the_disk_does_not_keep_leaves_no_file(project, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setenv("TURNLENS_HOME", str(tmp_path))
+    dataset = store(project, SUMS_CSV, SUMS)
+    with monkeypatch.context() as disk:
+        disk.setattr(os, "fsync", full)
+        with pytest.raises(StorageError, match="No space left"):
+            local_copy(dataset)
+    assert list((tmp_path / "datasets").iterdir()) == []
+    assert local_copy(dataset).read_bytes() == SUMS_CSV
