@@ -102,7 +102,7 @@ def work(job_id: str) -> None:
             logger.warning("job %s: attempt %d has lost its lease", job.id, lease.attempt)
         except (OperationalError, InterfaceError) as error:
             logger.warning("job %s: attempt %d has lost the database: %s", job.id, lease.attempt, error)
-            _requeue_after_outage(lease)
+            _after_outage(partial(_requeue, lease))
         else:
             logger.info("job %s is %s. %s", job.id, job.status, job.error)
 
@@ -117,7 +117,11 @@ def sit() -> bool:
             with logs.log_context(job=job.id, kind=job.kind, run=job.run_id, attempt=lease.attempt):
                 logger.info("job %s: attempt %d begins, in seat %d", job.id, lease.attempt, lease.seat)
                 with lease.watched():
-                    lease.leave(*_do_part(lease))
+                    try:
+                        lease.leave(*_do_part(lease))
+                    except (OperationalError, InterfaceError) as error:
+                        logger.warning("job %s: seat %d has lost the database: %s", job.id, lease.seat, error)
+                        _after_outage(partial(lease.leave, Seat.Outcome.KILLED, "The database was away."))
     return True
 
 
@@ -138,20 +142,23 @@ def _do_part(lease: seats.SeatLease) -> tuple[Seat.Outcome, str]:
     return Seat.Outcome.DONE, ""
 
 
-def _requeue_after_outage(lease: Lease) -> None:
-    """Retry the job as soon as the database is back. If that takes longer than the lease, the sweep does."""
+def _after_outage(action: Callable[[], object]) -> None:
+    """Act as soon as the database is back. If that takes longer than a lease, the sweep frees the job."""
     for _ in range(int(DURATION.total_seconds())):
         connection.close()
         with contextlib.suppress(OperationalError, InterfaceError):
-            with contextlib.suppress(LeaseLost):
-                seats.dismiss(lease)
-                with lease.held() as job:
-                    job.refresh_from_db()
-                    cause = "Each lost the database; see the worker's log."
-                    actions.retry(job, "The database was away", cause)
+            action()
             return
         if stopping.wait(1):
             return
+
+
+def _requeue(lease: Lease) -> None:
+    with contextlib.suppress(LeaseLost):
+        seats.dismiss(lease)
+        with lease.held() as job:
+            job.refresh_from_db()
+            actions.retry(job, "The database was away", "Each lost the database; see the worker's log.")
 
 
 def _attempt(lease: Lease) -> Callable[[Job], None]:
@@ -169,7 +176,7 @@ def _attempt(lease: Lease) -> Callable[[Job], None]:
         what = "Its process was killed" if lease.job.needs_workers == 1 else f"It lost a worker ({failure})"
         return partial(actions.retry, reason=what, cause=str(failure))
     except StorageError as error:
-        cause = DISK_FULL if is_disk_full(error) else f"The storage failed: {error}."
+        cause = _disk_full(lease.job) if is_disk_full(error) else f"The storage failed: {error}."
         return partial(actions.retry, reason=f"The storage failed ({error})", cause=cause)
     except Exception as error:
         return partial(actions.end, status=Status.FAILED, error=_cause(error, lease.job))
@@ -181,13 +188,19 @@ def _cause(error: Exception, job: Job) -> str:
     if isinstance(error, JobFailed | Refusal):
         return str(error)
     if isinstance(error.__cause__, DiskFull) or is_disk_full(error):
-        return DISK_FULL
+        return _disk_full(job)
     if isinstance(error.__cause__, IdleInTransactionSessionTimeout):
         raise OperationalError(str(error)) from error  # this worker stalled, which is no fault of the job's
     if isinstance(error, LeaseLost | OperationalError | InterfaceError):
         raise error  # nothing can be written now
     logger.error("job %s failed", job.id, exc_info=error)
     return f"The worker failed with {type(error).__name__}: {error}"
+
+
+def _disk_full(job: Job) -> str:
+    if job.kind == Job.Kind.IMPORT:  # it cannot be resumed, since its files are deleted as it ends
+        return "The disk is full. Make room, and send the files again: they will add only what is missing."
+    return DISK_FULL if job.kind == Job.Kind.TRAIN else "The disk is full. Make room, and try again."
 
 
 def serve(queue: str, touch: Path | None = None, threads: Sequence[threading.Thread] = ()) -> None:

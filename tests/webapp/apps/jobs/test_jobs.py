@@ -1,3 +1,4 @@
+import errno
 import select
 from datetime import timedelta
 
@@ -181,3 +182,12 @@ def test_a_session_that_postgres_ended_for_stalling_does_not_fail_the_job(job):
             stalled.execute("SELECT 1")
     with pytest.raises(OperationalError):
         _cause(ended.value, job)
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"), [("train", "resume"), ("import", "send the files again"), ("score", "try again")]
+)
+def test_a_full_disk_gets_advice_that_its_job_can_follow(kind, advice):
+    cause = _cause(OSError(errno.ENOSPC, "No space left on device"), Job(kind=kind))
+    assert cause.startswith("The disk is full.")
+    assert f"room, and {advice}" in cause

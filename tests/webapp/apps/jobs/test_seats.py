@@ -3,9 +3,10 @@
 from datetime import timedelta
 
 import pytest
+from django.db import OperationalError, connection
 from django.utils import timezone
 
-from webapp.apps.jobs import seats, sweep
+from webapp.apps.jobs import periodic, seats, sweep, worker
 from webapp.apps.jobs.lease import JobFailed, JobKilled, Lease, LeaseLost, WorkerStopping
 from webapp.apps.jobs.models import Job, Seat, Worker
 
@@ -98,3 +99,16 @@ def test_the_job_gets_the_cause_and_not_its_echo(lease, seat, own, outcome, expe
         raise own("ours")
     assert raised.type is expected
     assert str(raised.value).endswith(cause)
+
+
+def test_a_worker_that_lost_the_database_leaves_its_seat_once_that_is_back(lease, workers, monkeypatch):
+    def join(_):
+        raise OperationalError("the server closed the connection")
+
+    monkeypatch.setattr("webapp.training.job.join", join)
+    monkeypatch.setattr(periodic, "WORKER_ID", workers[1].id)
+    monkeypatch.setattr(connection, "close", lambda: None)  # it has the test's transaction
+    assert worker.sit()
+    assert not Seat.objects.held().exists()
+    with pytest.raises(JobKilled, match="The database was away"):
+        seats.check_seats(lease)
