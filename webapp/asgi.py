@@ -19,11 +19,11 @@ _http = get_asgi_application()
 from channels.auth import AuthMiddlewareStack  # noqa: E402  (these need the apps loaded)
 from channels.routing import ProtocolTypeRouter, URLRouter  # noqa: E402
 
-from webapp.middleware import limit_anonymous_bodies, limit_concurrency, use_public_host  # noqa: E402
+from webapp.middleware import limit_anonymous_bodies, limit_concurrency, name_a_full_disk, use_public_host  # noqa: E402
 from webapp.urls import socket_patterns  # noqa: E402
 
 _protocols = {
-    "http": limit_concurrency(limit_anonymous_bodies(_http)),
+    "http": limit_concurrency(limit_anonymous_bodies(name_a_full_disk(_http))),
     "websocket": AuthMiddlewareStack(URLRouter(socket_patterns)),
 }
 application = use_public_host(ProtocolTypeRouter(_protocols))

@@ -197,6 +197,29 @@ def limit_concurrency(application: Application) -> Application:
     return admitted
 
 
+def name_a_full_disk(application: Application) -> Application:
+    """Answer 503 if a large body finds no room on the disk. After a 500, a client would give up its batch."""
+
+    async def guarded(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        answered = False
+
+        async def noting(message: Any) -> None:
+            nonlocal answered
+            answered = True
+            await send(message)
+
+        try:
+            await application(scope, receive, noting)
+        except OSError as error:  # Django catches those of views, and has only the body to write before them
+            if answered:
+                raise
+            text = f"the server has no room for a request of this size ({error.strerror}); try again later"
+            logger.error("%s", text)
+            await _respond(send, 503, "application/json", json.dumps({"error": text, "fields": {}}))
+
+    return guarded
+
+
 MAX_ANONYMOUS_BYTES = 4 * 2**20
 _SIGN_IN_ERROR = json.dumps(
     {"error": "sign in, or send a valid token that may write, to send this much", "fields": {}}

@@ -2,10 +2,14 @@
 
 import asyncio
 import dataclasses
+import json
+import tempfile
+from pathlib import Path
 
+from django.core.handlers.asgi import ASGIHandler
 from django.db import OperationalError, connection
 
-from webapp.middleware import limit_concurrency, use_public_host
+from webapp.middleware import limit_concurrency, name_a_full_disk, use_public_host
 
 
 def test_a_proxy_that_is_not_trusted_is_named(settings):
@@ -27,6 +31,17 @@ def test_a_database_that_is_away_is_a_503_that_says_so(page, api):
     assert shown.status_code == 503
     assert "database is not answering" in shown.text
     assert (answered.status_code, answered["Retry-After"], answered.json()["fields"]) == (503, "2", {})
+
+
+def test_a_body_that_the_disk_has_no_room_for_is_a_503_that_says_so(monkeypatch):
+    async def receive():
+        return {"type": "http.request", "body": b" " * 3_000_000}
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    sent = asyncio.Queue()
+    asyncio.run(name_a_full_disk(ASGIHandler())({"type": "http"}, receive, sent.put))
+    assert sent.get_nowait()["status"] == 503
+    assert "No space left on device" in json.loads(sent.get_nowait()["body"])["error"]
 
 
 def test_requests_go_in_a_few_at_a_time_and_waiting_ones_block_nobody():
