@@ -1,110 +1,137 @@
-"""Injects one fault at a time, each in the middle of a training, an import, a scoring, logging and review."""
+"""Injects one fault at a time in the middle of some kinds of work, and then has each audit itself."""
 
-import contextlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
 
-from benchmarks.common.deployment import until
+import psutil
+
+from benchmarks.common.deployment import is_alive, until
 from benchmarks.common.report import Report
-from benchmarks.drill import audit, users, work
-from benchmarks.drill.faults import Faults
+from benchmarks.drill import audit, users
+from benchmarks.drill.faults import Fault, Missed, is_trainer, shared_faults
 from benchmarks.drill.lab import Lab
-from benchmarks.ingest.episodes import Source
-from webapp.apps.jobs.models import ACTIVE, Job, Status
-from webapp.apps.runs.models import Run
-from webapp.apps.transcripts.models import Episode, Score, Turn
+from benchmarks.drill.works import PATIENCE, Stuck, Work
+from benchmarks.drill.works.agent import AgentTraining
+from benchmarks.drill.works.imports import Imports
+from benchmarks.drill.works.judging import Questions, Scorings
+from benchmarks.drill.works.logged import Discovery, Logging
+from benchmarks.drill.works.people import Reports, Reviews
+from benchmarks.drill.works.sweep import SweepOfTrainings
+from benchmarks.drill.works.terminal import TerminalTraining
+from benchmarks.drill.works.training import SharedTraining, Training
 from webapp.stack import eprint
 
-_SCORED, _IMPORTED = 3000, 1500
-_PATIENCE = 300
+WORKS: dict[str, type[Work]] = {
+    "review": Reviews,
+    "reports": Reports,
+    "logging": Logging,
+    "discovery": Discovery,
+    "training": Training,
+    "agent": AgentTraining,
+    "workers": SharedTraining,
+    "terminal": TerminalTraining,
+    "sweep": SweepOfTrainings,
+    "questions": Questions,
+    "scoring": Scorings,
+    "imports": Imports,
+}
+"""The briefest last, since they get busy in this order before each fault."""
 
 
 class Breaking:
-    def __init__(self, lab: Lab, report: Report, faults: Faults, training: Job) -> None:
+    def __init__(self, lab: Lab, report: Report, works: Sequence[str], patterns: Sequence[str]) -> None:
         self._lab, self._report = lab, report
-        self._training, self._faults = training, faults
-        self._imports, self._judge = work.Imports(lab), work.SlowJudge()
-        self._first = self._imports.finished(_SCORED)
-        self._scoring = self._judge.score(lab, self._first)
-        queue = users.open_queue(lab, str(self._first.id), _SCORED, 1)
-        self._annotator = users.Annotator(lab, str(self._training.run_id), 1)
-        self._reviewer = users.Reviewer(lab, "reviewer", queue, 1.5)
-        self._logger = users.Logger(lab, "logged", Source(), 3)
+        self._works = {name: kind(lab) for name, kind in WORKS.items() if name in works}
+        self._users = [user for work in self._works.values() for user in work.users]
+        faults = shared_faults(lab, self._users)
+        for name, work in self._works.items():
+            faults |= {f"{name}:{own}": fault for own, fault in work.faults().items()}
+        for pattern in patterns:
+            if not any(fnmatch(name, pattern) for name in faults):
+                raise SystemExit(f"--faults: {pattern} matches none of {', '.join(faults)}")
+        self._faults = {name: one for name, one in faults.items() if any(fnmatch(name, p) for p in patterns)}
+        self._trainers: set[psutil.Process] = set()
+        self._most_trainers = 0
 
-    def run(self, rounds: int, seed: int) -> None:
-        faults, seconds = list(self._faults.by_name().items()), defaultdict(list)
-        chance = random.Random(seed)
-        with users.at_work(self._annotator, self._reviewer, self._logger):
-            self._until_all_move_on()
-            for name, fault in (one for _ in range(rounds) for one in chance.sample(faults, len(faults))):
-                seconds[name].append(self._seconds_to_recover(fault))
-                eprint(f"{sum(map(len, seconds.values())):>3}. {name}: {seconds[name][-1]:.0f} s")
-        self._wind_down()
-        count = sum(map(len, seconds.values()))
-        self._report.figure("faults", str(count), "at least 50", count >= 50)
-        for name, _ in faults:
-            self._report.note(
-                f"all moving again after {name}", f"{min(seconds[name]):.0f} to {max(seconds[name]):.0f} s"
-            )
+    def run(self, count: int | None, seed: int, minutes: float) -> None:
+        count, chance, seconds = count or len(self._faults), random.Random(seed), defaultdict(list)
+        began, done, name = time.monotonic(), 0, "the start"
+        try:
+            with users.at_work(*self._users):
+                self._until_all_move_on()
+                for name in self._rounds(chance):
+                    if done == count or time.monotonic() - began > 60 * minutes:
+                        break
+                    time.sleep(chance.uniform(0, 2))
+                    if taken := self._seconds_to_recover(self._faults[name]):
+                        done += 1
+                        seconds[name].append(taken)
+                    eprint(f"{done:>3}. {name}: {taken:.0f} s" if taken else f"     {name} hit nothing")
+            name = "the end"
+            self._wind_down()
+        except (TimeoutError, Stuck) as error:
+            self._report.figure(f"work went on after {name}", "no", f"yes ({error})", False)
+        self._report.figure("faults", str(done), str(count), done == count)
+        for name, taken in sorted(seconds.items()):
+            spread = f"{min(taken):.0f} to {max(taken):.0f} s"
+            self._report.note(f"all moving again after {name}, of {len(taken)}", spread)
         self._audit()
 
-    def _seconds_to_recover(self, fault: Callable[[], object]) -> float:
-        importing = Job.objects.filter(id=self._imports.start(_IMPORTED).id)
-        while not importing.filter(done__gt=0).exists():
-            self._check_jobs()
-            time.sleep(0.05)
+    def _rounds(self, chance: random.Random) -> Iterator[str]:
+        while True:
+            yield from chance.sample(list(self._faults), len(self._faults))
+
+    def _seconds_to_recover(self, fault: Fault) -> float | None:
+        for work in self._works.values():
+            work.get_busy()
         began = time.monotonic()
-        fault()
+        try:
+            fault()
+        except Missed:
+            self._until_all_move_on()
+            return None
         self._until_all_move_on()
         return time.monotonic() - began
 
     def _until_all_move_on(self) -> None:
-        """Wait until each kind of work has got further than ever before, and the import has finished."""
+        """Wait until every process is up, and each kind of work has got further than ever before."""
         time.sleep(1)  # what was on its way before the fault does not count
-        before = self._progress()
+        before = {work: work.progress() for work in self._works.values()}
 
         def moved_on() -> bool:
-            self._check_jobs()
-            further = all(now > then for now, then in zip(self._progress(), before, strict=True))
-            importing = Job.objects.filter(queue="files", status__in=ACTIVE).exists()
-            return further and not importing and self._lab.is_healthy()
+            time.sleep(0.75)  # looking is not free
+            self._live_trainers()
+            if not self._lab.is_healthy():
+                return False
+            for work in before:
+                work.tend()
+            return all(work.has_moved_on(progress) for work, progress in before.items())
 
-        until(moved_on, _PATIENCE, "all work to go on")
+        until(moved_on, PATIENCE, "all work to go on")
 
-    def _progress(self) -> tuple[float, ...]:
-        jobs = (Job.objects.get(id=job.id).furthest for job in (self._training, self._scoring))
-        logged = Episode.objects.filter(run=self._logger.client.id).count()
-        return (*jobs, logged, len(self._annotator.comments), len(self._reviewer.notes))
-
-    def _check_jobs(self) -> None:
-        self._faults.trainers()
-        if job := Job.objects.filter(status__in=(Status.FAILED, Status.PAUSED)).first():
-            raise RuntimeError(f"a job to {job.kind} is {job.status}: {job.error}")
+    def _live_trainers(self) -> int:
+        """Count the trainers. One whose parent has died is no longer a descendant, so all are remembered."""
+        if any(work.trainers for work in self._works.values()):
+            self._trainers.update(filter(is_trainer, psutil.Process().children(recursive=True)))
+        self._trainers = set(filter(is_alive, self._trainers))
+        self._most_trainers = max(self._most_trainers, len(self._trainers))
+        return len(self._trainers)
 
     def _wind_down(self) -> None:
-        self._judge.seconds = 0
-        self._lab.api.post(f"runs/{self._training.run_id}/pause").raise_for_status()
-        with contextlib.suppress(TimeoutError):
-            busy = Job.objects.filter(status__in=ACTIVE)
-            until(lambda: not busy.exists() and not audit.backlog(), 2 * _PATIENCE, "the jobs to end")
+        for work in self._works.values():
+            work.wind_down()
+        until(lambda: not audit.backlog(self._lab), PATIENCE, "the episodes to be indexed and scanned")
 
     def _audit(self) -> None:
-        report, run = self._report, Run.objects.get(jobs=self._training)
-        audit.check_people(report, [self._annotator], [self._reviewer], [self._logger])
-        texts = Turn.objects.filter(episode__run__kind=Run.Kind.IMPORT).values_list("text", flat=True)
-        audit.exactly_once(report, "imported episodes", self._imports.marks, texts)
-        stored = map(str, run.episodes.values_list("uuid", flat=True))
-        audit.exactly_once(report, "trained episodes that were shown", self._annotator.seen, stored)
-        scores = Score.objects.filter(episode__run=self._first, status="ok").values_list("episode", flat=True)
-        audit.exactly_once(report, "scores", list(self._first.episodes.values_list("id", flat=True)), scores)
-        audit.check_training(report, run, work.GROUP_SIZE)
-        report.note("attempts of the training", str(Job.objects.get(id=self._training.id).attempt))
-        stuck = Run.objects.exclude(status=Status.FINISHED).exclude(id=run.id, status=Status.PAUSED).count()
-        stuck += Job.objects.exclude(status=Status.FINISHED).exclude(id=self._training.id).count()
-        audit.none(report, "runs and jobs that are stuck or failed", stuck)
-        audit.none(report, "trainers left behind", len(self._faults.trainers()))
-        most = self._faults.most_trainers
-        report.figure("most trainers at one time", str(most), "1", most == 1)
-        audit.check_orphans(report, self._lab)
+        for name, work in self._works.items():
+            print(f"{name}:", flush=True)
+            work.audit(self._report)
+        print("the whole deployment:", flush=True)
+        if allowed := sum(work.trainers for work in self._works.values()):
+            audit.none(self._report, "trainers left behind", self._live_trainers())
+            most = self._most_trainers
+            self._report.figure("most trainers at one time", str(most), f"at most {allowed}", most <= allowed)
+        audit.check_deployment(self._report, self._lab)

@@ -13,10 +13,12 @@ from websockets.sync.client import connect
 
 from benchmarks.common.deployment import until
 from benchmarks.common.report import Report
-from benchmarks.drill import audit, users, work
+from benchmarks.drill import audit, users
 from benchmarks.drill.lab import Lab
+from benchmarks.drill.works.imports import stored_run
 from benchmarks.ingest.episodes import Source
 from webapp.apps.runs.models import Run
+from webapp.common.configuration import QUEUES
 from webapp.stack import eprint
 
 VIEWERS, REVIEWERS, LOGGERS = 100, 10, 3
@@ -64,10 +66,13 @@ class _Warnings(logging.Handler):
 
 
 def hold(lab: Lab, report: Report, minutes: float) -> None:
+    for name in QUEUES:
+        lab.add_workers(name)
+    until(lab.is_healthy, 180, "the workers to start")
     logged_before = _complaints(lab)
     logging.getLogger("turnlens").addHandler(warnings := _Warnings())
     logging.getLogger("turnlens").setLevel(logging.WARNING)
-    queue = users.open_queue(lab, str(work.Imports(lab).finished(1500).id), 1500, 2)
+    queue = users.open_queue(lab, stored_run(lab, 1500), 1500, 2)
     reviewers = [users.Reviewer(lab, f"reviewer-{number}", queue, 3) for number in range(REVIEWERS)]
     source = Source()
     loggers = [users.Logger(lab, f"trainer {number}", source, 1) for number in range(LOGGERS)]
@@ -91,7 +96,9 @@ def hold(lab: Lab, report: Report, minutes: float) -> None:
     for name, some in timed.items():
         cuts = quantiles([seconds for one in some for seconds in one.seconds], n=20)
         report.note(f"{name}: median, 95th percentile", f"{1000 * cuts[9]:.0f}, {1000 * cuts[18]:.0f} ms")
-    audit.check_people(report, annotators, reviewers, loggers)
+    audit.check_annotations(report, annotators)
+    audit.check_verdicts(report, reviewers)
+    audit.check_logged(report, loggers)
     _report_memory(report, memory)
 
 

@@ -8,27 +8,66 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 from django.conf import settings
 from django.db import connections
 
-from benchmarks.common.deployment import Deployment, deployed, free_port, until
+from benchmarks.common.deployment import Deployment, Service, deployed, free_port, is_alive, until
 from benchmarks.common.stack import use_home
 from benchmarks.common.training import TURNLENS
+from benchmarks.drill.disks import Disk
 from webapp.stack.database import open_database
 
-WORKERS = {"cpu": "cpu", "files": "files", "judge": "judge", "gpu-1": "gpu", "gpu-2": "gpu"}
+_DISKS = {"postgres": 400, "storage": 20, "spool": 20, "output": 40, "temp": 20}
+"""The folders that can be filled, with their megabytes."""
 
 
 class Lab:
-    def __init__(self, deployment: Deployment, port: int) -> None:
+    """Begins with a web server and a scheduler. Each kind of work adds the workers that it needs."""
+
+    def __init__(self, deployment: Deployment, disks: dict[str, Disk]) -> None:
         from webapp.apps.accounts.credentials import create_token
         from webapp.apps.accounts.members import local_admin
         from webapp.apps.accounts.models import Project
 
-        self.deployment, self.url = deployment, f"http://127.0.0.1:{port}"
+        self.deployment, self.root, self.disks = deployment, deployment.root, disks
+        self.url = f"http://127.0.0.1:{(port := free_port())}"
         self.admin, self.project = local_admin(), Project.objects.get(is_local=True)
         self.token = create_token(self.admin)
         self.api = self._client("/api/v1/", Authorization=f"Bearer {self.token}")
+        (self.root / "plugins").mkdir(mode=0o700)
+        self.web = self.start("web", "web", "--port", str(port), TMPDIR=str(deployment.home("temp")))
+        self.scheduler = self.start("scheduler", "scheduler")
+        self.workers: dict[str, list[Service]] = {}
+        """By queue."""
+
+    def start(self, name: str, *arguments: str, **variables: str) -> Service:
+        """Start a command in a data folder of its own, with the plug-ins and models that all share."""
+        for shared in ("plugins", "models"):
+            (self.deployment.home(name) / shared).symlink_to(self.root / shared)
+        return self.deployment.start(name, [TURNLENS, *arguments], **variables)
+
+    def add_workers(self, queue: str, count: int = 1) -> None:
+        workers = self.workers.setdefault(queue, [])
+        for _ in range(count):
+            workers.append(self.start(f"{queue}-{len(workers) + 1}", "worker", queue))
+
+    def need_worker(self, queue: str) -> None:
+        if queue not in self.workers:
+            self.add_workers(queue)
+
+    def process_of(self, pid: int) -> psutil.Process:
+        return next(one.process for one in self.deployment.services.values() if one.process.pid == pid)
+
+    @contextlib.contextmanager
+    def away(self, service: Service) -> Iterator[None]:
+        """Kill a process, and have it started again only after the block."""
+        service.wanted = False
+        service.process.kill()
+        try:
+            yield
+        finally:
+            service.wanted = True
 
     def browser(self, name: str) -> httpx.Client:
         """Return an HTTP client that is signed in as a new reviewer."""
@@ -43,8 +82,14 @@ class Lab:
         return client
 
     def is_healthy(self) -> bool:
-        with contextlib.suppress(httpx.HTTPError):
-            return self.api.get(f"{self.url}/healthz").is_success
+        """Tell whether the web server answers, and the scheduler and every worker have a heartbeat."""
+        from webapp.apps.jobs.models import Worker
+
+        beating = set(Worker.objects.alive().values_list("pid", flat=True))
+        services = [self.scheduler, *(one for some in self.workers.values() for one in some)]
+        if all(one.process.pid in beating and is_alive(one.process) for one in services):
+            with contextlib.suppress(httpx.HTTPError):
+                return self.api.get(f"{self.url}/livez").is_success
         return False
 
     def log_lines(self) -> Iterator[dict[str, Any]]:
@@ -58,8 +103,15 @@ class Lab:
 
 
 @contextlib.contextmanager
-def running_lab(kept: Path | None, *, redis: bool) -> Iterator[Lab]:
-    with use_home(kept) as root, deployed(root) as deployment:
+def running_lab(kept: Path | None, *, redis: bool, small_disks: bool) -> Iterator[Lab]:
+    with contextlib.ExitStack() as stack:
+        root = stack.enter_context(use_home(kept and kept.resolve()))
+        disks = {
+            name: stack.enter_context(contextlib.closing(Disk(root / name, megabytes)))
+            for name, megabytes in _DISKS.items()
+            if small_disks
+        }
+        deployment = stack.enter_context(deployed(root))
         if redis:
             deployment.start_redis()
         else:
@@ -68,12 +120,8 @@ def running_lab(kept: Path | None, *, redis: bool) -> Iterator[Lab]:
         deployment.variables["OMP_NUM_THREADS"] = "1"
         deployment.run("migrate").check_returncode()
         os.environ.update(deployment.variables, TURNLENS_LOG_LEVEL="error")
-        deployment.start("web", [TURNLENS, "web", "--port", str(port := free_port())])
-        deployment.start("scheduler", [TURNLENS, "scheduler"])
-        for name, queue in WORKERS.items():
-            deployment.start(name, [TURNLENS, "worker", queue])
         with open_database(), deployment.restarting():
-            lab = Lab(deployment, port)
+            lab = Lab(deployment, disks)
             until(lab.is_healthy, 180, "the deployment to start")
             yield lab
             connections.close_all()
