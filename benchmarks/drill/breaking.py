@@ -75,9 +75,9 @@ class Breaking:
         except (TimeoutError, Stuck) as error:
             self._report.figure(f"work went on after {name}", "no", f"yes ({error})", False)
         self._report.figure("faults", str(done), str(count), done == count)
-        for name, taken in sorted(seconds.items()):
-            spread = f"{min(taken):.0f} to {max(taken):.0f} s"
-            self._report.note(f"all moving again after {name}, of {len(taken)}", spread)
+        for name, each in sorted(seconds.items()):
+            spread = f"{min(each):.0f} to {max(each):.0f} s"
+            self._report.note(f"all moving again after {name}, of {len(each)}", spread)
         self._audit()
 
     def _rounds(self, chance: random.Random) -> Iterator[str]:

@@ -178,8 +178,12 @@ class Questions(Scorings):
         return list(filter(_is_hit, self.marks))
 
     def _kill_while_sorting(self) -> None:
+        def is_sorting() -> bool:
+            self.tend()
+            return self.provider.is_sorting
+
         self.provider.is_sorting = False
-        until(lambda: self.get_busy() or self.provider.is_sorting, PATIENCE, "the answers to be sorted")
+        until(is_sorting, PATIENCE, "the answers to be sorted")
         self.interrupt(lambda: self.worker().kill())
 
 

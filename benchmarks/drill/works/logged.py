@@ -82,7 +82,7 @@ class _HackedTrainer(users.User):
             del self.steps[max(len(self.steps) - 2, 1) :]
             self.client = turnlens.Client("hacked", resumed_from=len(self.steps), **self._settings)
             self.must_go_back = False
-        played, step = {}, len(self.steps) + 1
+        played, step = dict[str, bool](), len(self.steps) + 1
         for task in range(_GROUPS):
             hacks = random.choice([2, 4])
             group = {uuid4().hex: place < hacks for place in range(_GROUP_SIZE)}

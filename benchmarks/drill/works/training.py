@@ -105,7 +105,7 @@ class Trainings(JobWork):
 
     def last_checkpoint(self, run: Run) -> Path | None:
         saved = run.checkpoints.order_by("step").last()
-        return saved and self.lab.root / "storage" / key_of(saved)
+        return self.lab.root / "storage" / key_of(saved) if saved else None
 
     def kill_trainer_while_it_saves(self) -> None:
         trainer, deadline = trainer_of(self.worker()), time.monotonic() + 30
