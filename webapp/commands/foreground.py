@@ -38,7 +38,11 @@ def train_in(
     except OSError as error:
         if not (is_disk_full(error) or isinstance(error, PermissionError)):
             raise
-        raise Refusal(f"cannot write to {path}: {error.strerror}; change --output") from error
+        # Another folder would begin the training afresh.
+        advice = (
+            "make room, and start it again with this --output" if is_disk_full(error) else "change --output"
+        )
+        raise Refusal(f"cannot write to {path}: {error.strerror}; {advice}") from error
 
 
 def make_output_folder(

@@ -94,7 +94,7 @@ class TerminalTraining(Training):
         """Keep the disk full until the command has ended, and has been started again in vain."""
         with self.lab.disks["output"].full():
             for said in (self._last_words(), self._last_words()):
-                if b"The disk is full" not in said and b"No space left on device; change" not in said:
+                if b"make room" not in said:
                     raise Stuck(f"on a full disk, the command said {said[-300:]!r}")
 
     def _last_words(self) -> bytes:
