@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 
 import psutil
+from django.db import connection
 
 from benchmarks.common.deployment import is_alive, until
 from benchmarks.common.report import Report
@@ -94,7 +95,10 @@ class Breaking:
             self._until_all_move_on()
             return None
         self._until_all_move_on()
-        return time.monotonic() - began
+        seconds = time.monotonic() - began
+        with connection.cursor() as cursor:
+            cursor.execute("CHECKPOINT")  # or the log of Postgres would fill its small disk
+        return seconds
 
     def _until_all_move_on(self) -> None:
         """Wait until every process is up, and each kind of work has got further than ever before."""

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ENTERED = "DRILL_HAS_PRIVATE_MOUNTS"
+_MARGIN_MEGABYTES = 20
+"""More than is written between measuring a disk and shrinking it. Postgres adds to its log by 16."""
 
 
 def enter_private_mounts() -> bool:
@@ -31,7 +33,7 @@ class Disk:
     def __init__(self, folder: Path, megabytes: int) -> None:
         folder.mkdir()
         subprocess.run(_mount(folder, megabytes), check=True)
-        self.folder = folder
+        self.folder, self._megabytes = folder, megabytes
 
     def close(self) -> None:
         subprocess.run(["umount", "--lazy", self.folder], check=True)
@@ -40,6 +42,8 @@ class Disk:
     def full(self) -> Iterator[None]:
         """Keep the disk full inside the block, by taking whatever room comes free."""
         done = threading.Event()
+        # It is shrunk first, so that filling it takes little memory.
+        self._resize(shutil.disk_usage(self.folder).used // 2**20 + _MARGIN_MEGABYTES)
         with tempfile.TemporaryFile(dir=self.folder) as filler:
 
             def fill() -> None:
@@ -58,6 +62,10 @@ class Disk:
             finally:
                 done.set()
                 thread.join()
+                self._resize(self._megabytes)
+
+    def _resize(self, megabytes: int) -> None:
+        subprocess.run(["mount", "-o", f"remount,size={megabytes}m", self.folder], check=True)
 
 
 def _mount(folder: Path, megabytes: int) -> list[str]:

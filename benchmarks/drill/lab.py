@@ -18,7 +18,7 @@ from benchmarks.common.training import TURNLENS
 from benchmarks.drill.disks import Disk
 from webapp.stack.database import open_database
 
-_DISKS = {"postgres": 400, "storage": 20, "spool": 20, "output": 40, "temp": 20}
+_DISKS = {"postgres": 1500, "storage": 50, "spool": 50, "output": 50, "temp": 50}
 """The folders that can be filled, with their megabytes."""
 
 

@@ -69,7 +69,7 @@ class _HackedTrainer(users.User):
     """Logs a run that pays for a second search, which does nothing for success."""
 
     def __init__(self, lab: Lab) -> None:
-        super().__init__(4)
+        super().__init__(6)
         self._settings: dict[str, Any] = {"key": str(uuid4()), "url": lab.url, "token": lab.token}
         self.client = turnlens.Client("hacked", **self._settings)
         self.steps: list[dict[str, bool]] = []
