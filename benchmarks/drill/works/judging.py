@@ -59,7 +59,9 @@ class _Provider(ThreadingHTTPServer):
         if "numbered list" in prompt:
             return "\n".join(f"{number}. {kind}" for number, kind in enumerate(_KINDS, 1))
         mark = _MARK.findall(prompt)[0]
-        found = [{"turn": 1, "quote": mark, "reason": "It is there.", "confidence": 1}] * _is_hit(mark)
+        # The reason has the question, so that no two jobs sort the same answer.
+        reason = prompt.rpartition("Question: ")[2].partition("\n")[0]
+        found = [{"turn": 1, "quote": mark, "reason": reason, "confidence": 1}] * _is_hit(mark)
         verdict = "yes" if _is_hit(mark) else "no"
         return json.dumps({"verdict": verdict, "findings": found, "choice": str(1 + _kind_of(mark))})
 

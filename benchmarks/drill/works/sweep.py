@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from benchmarks.common.deployment import until
 from benchmarks.common.report import Report
 from benchmarks.drill import audit
 from benchmarks.drill.faults import Fault
 from benchmarks.drill.lab import Lab
+from benchmarks.drill.works import PATIENCE
 from benchmarks.drill.works.training import Trainings
 from webapp.apps.jobs.models import Status
 
 _RATES = [1e-4, 2e-4]
-_STEPS = 12
+_STEPS = 6
 
 
 class SweepOfTrainings(Trainings):
@@ -37,6 +39,7 @@ class SweepOfTrainings(Trainings):
             self._add_a_seed()
 
     def wind_down(self) -> None:
+        until(self.runs().filter(status=Status.FINISHED).exists, PATIENCE, "a run to finish")
         self._cancelled = [
             one["id"] for one in self._post(f"{self._path}/cancel")["runs"] if one["status"] != "finished"
         ]
