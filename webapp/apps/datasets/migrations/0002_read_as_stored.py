@@ -13,12 +13,10 @@ from typing import Any
 
 from django.db import migrations, models
 
-from rollouts.common.errors import Refusal
-from rollouts.files.limits import TABLE_BYTES
-from rollouts.files.table import column_key
-from rollouts.files.table_reader import read_table
+from webapp.common.migrating import rows_and_columns
 
 CHUNK_BYTES = 4 * 2**20
+TABLE_BYTES = 256 * 2**20
 
 
 def rewrite_changed(apps: Any, schema_editor: Any) -> None:
@@ -36,20 +34,17 @@ def rewrite_changed(apps: Any, schema_editor: Any) -> None:
 
 
 def reads_as_recorded(data: bytes, dataset: Any) -> bool:
-    try:
-        table = read_table(dataset.name, data)
-    except Refusal:
+    if not (read := rows_and_columns(dataset.name, data)):
         return False
-    return (
-        len(table.rows) == dataset.rows
-        and len(table.columns) == len(dataset.columns)
-        and (
-            all(
-                now == then or not now.isprintable()
-                for now, then in zip(table.columns, dataset.columns, strict=True)
-            )
-        )
+    rows, columns = read
+    return (rows, len(columns)) == (dataset.rows, len(dataset.columns)) and all(
+        now == then or not now.isprintable() for now, then in zip(columns, dataset.columns, strict=True)
     )
+
+
+def column_key(header: str) -> str:
+    """Return the name by which release 0.1.0 knew a column."""
+    return re.sub(r"[\s_-]+", "_", header.strip().casefold())
 
 
 def spellings(stored: bytes, dataset: Any) -> Iterator[bytes]:

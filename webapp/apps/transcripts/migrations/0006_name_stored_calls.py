@@ -6,8 +6,7 @@ from typing import Any
 
 from django.db import migrations
 
-from rollouts.analysis.activity import activity_of
-from webapp.common.cleaning import clean_text
+from webapp.common.migrating import command_and_phase
 
 _BATCH = 2000
 _READ = """
@@ -27,8 +26,8 @@ def name_calls(apps: Any, editor: Any) -> None:
             cursor.execute(_READ, [last, _BATCH])
             if not (rows := cursor.fetchall()):
                 return
-            named = [activity_of(name, arguments) for _, name, arguments in rows]
-            commands, phases = [clean_text(one.command) for one in named], [one.phase.value for one in named]
+            named = [command_and_phase(name, arguments) for _, name, arguments in rows]
+            commands, phases = map(list, zip(*named, strict=True))
             cursor.execute(_WRITE, [[row[0] for row in rows], commands, phases])
             done, last = done + len(rows), rows[-1][0]
             if done % (100 * _BATCH) == 5 * _BATCH:

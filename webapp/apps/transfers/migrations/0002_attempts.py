@@ -7,7 +7,7 @@ import django.db.models.deletion
 import django.db.models.functions.datetime
 from django.db import migrations, models
 
-from rollouts.common.masking import mask_settings
+from webapp.common.migrating import Masker
 
 _LINK_GROUPS = """
 INSERT INTO transfers_sentgroup (group_id, sender_id)
@@ -25,7 +25,7 @@ def adopt_logged_runs(apps: Any, schema_editor: Any) -> None:
         current.update(key=run.id, label="stored", clock_lag=0, first_logged_at=models.F("began_at"))
         # Senders that start from different checkpoints would be taken for different attempts.
         current.update(**current.aggregate(resumed_from=models.Min("resumed_from")))
-        config = mask_settings(run.provenance.about)
+        config = Masker().settings(run.provenance.about)
         trained = run.stages.filter(split="train")
         given = {name for names in trained.values_list("given", flat=True).iterator() for name in names}
         current.filter(id=holder.id).update(
