@@ -4,6 +4,15 @@ import django.contrib.postgres.fields
 import django.db.models.deletion
 from django.db import migrations, models
 
+# Workers now find this work in its rows, and would log an error for each message that asks for it.
+_DROP_OLD_MESSAGES = """
+DO $$ BEGIN
+    IF to_regclass('kombu_message') IS NOT NULL THEN
+        DELETE FROM kombu_message WHERE payload ~ '"task": "(behaviours[.]scan|transcripts[.]index)"';
+    END IF;
+END $$
+"""
+
 
 class Migration(migrations.Migration):
     dependencies = [
@@ -13,6 +22,7 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.RunSQL([_DROP_OLD_MESSAGES], migrations.RunSQL.noop),
         migrations.CreateModel(
             name="Postponed",
             fields=[
