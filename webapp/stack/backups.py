@@ -1,5 +1,6 @@
 """Backing up a running site, and restoring a backup."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 from django.db.models import Q
+from pydantic import BaseModel, ValidationError
 
 import turnlens
 from rollouts.common.errors import Refusal
@@ -41,12 +43,40 @@ def back_up(folder: Path, *, with_storage: bool) -> archive.Manifest:
     return manifest
 
 
-def back_up_before(change: str) -> None:
+class _Upgrade(BaseModel):
+    """The last upgrade that was begun. It is a comment on the table of migrations, which no backup holds."""
+
+    backup: Path
+    migrations: set[tuple[str, str]]
+
+
+def back_up_before_upgrade() -> None:
+    """Back up the database, unless it is half-way through an upgrade that has its backup.
+
+    No release can restore or use a database in that state, so nothing has been stored since.
+    """
+    pending = set(schema.pending())
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT obj_description('django_migrations'::regclass, 'pg_class')")
+        with contextlib.suppress(ValidationError):
+            begun = _Upgrade.model_validate_json(cursor.fetchone()[0] or "")
+            if begun.migrations & pending and begun.migrations - pending and begun.backup.is_dir():
+                eprint(f"Going on with an upgrade that was stopped. Its backup is {begun.backup}.")
+                return
+        upgrade = _Upgrade(backup=_back_up_before("upgrade"), migrations=pending)
+        cursor.execute("COMMENT ON TABLE django_migrations IS %s", [upgrade.model_dump_json()])
+
+
+def _back_up_before(change: str) -> Path:
     """Back up the database alone, since neither an upgrade nor a restore deletes anything in storage."""
-    (home() / "backups").mkdir(mode=0o700, exist_ok=True)
-    folder = home() / "backups" / f"before-{change}-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    (backups := home() / "backups").mkdir(mode=0o700, exist_ok=True)
+    # The caller holds the schema's lock, so these were left by a command that was killed.
+    for draft in backups.glob("before-*.partial-*"):
+        shutil.rmtree(draft, ignore_errors=True)
+    folder = backups / f"before-{change}-{datetime.now(UTC):%Y%m%d-%H%M%S}"
     eprint(f"Backing up the database to {folder} ...")
     back_up(folder, with_storage=False)
+    return folder
 
 
 def _write(folder: Path, with_storage: bool) -> archive.Manifest:
@@ -114,7 +144,7 @@ def restore(folder: Path, manifest: archive.Manifest, *, replace: bool, with_key
     if _holds_data():
         if not replace:
             raise Refusal("the database is not empty. With --replace it is backed up, and then replaced")
-        back_up_before("restore")
+        _back_up_before("restore")
     backup, own = Storage(str(folder.resolve())), Storage(str(home()))
     for name in manifest.files:
         part, _, rest = name.partition("/")

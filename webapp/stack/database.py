@@ -97,10 +97,10 @@ def set_up(*, back_up: bool = True, adopt: bool = False) -> None:
 
 
 def _back_up_before_upgrade() -> None:
-    from webapp.stack.backups import back_up_before
+    from webapp.stack.backups import back_up_before_upgrade
 
     try:
-        back_up_before("upgrade")
+        back_up_before_upgrade()
     except Refusal as refusal:
         problem = f"the database was not upgraded, since its backup failed: {refusal}"
         raise Refusal(f"{problem}. Mend that, or run `turnlens migrate --no-backup`") from refusal

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from django.core.management import call_command
-from django.db import connection
+from django.core.management.commands.migrate import Command
+from django.db import connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
 
@@ -27,6 +28,12 @@ def state() -> State:
     if has_later_migrations(loader.applied_migrations, loader):
         return "newer"
     return "older" if executor.migration_plan(loader.graph.leaf_nodes()) else "current"
+
+
+def pending() -> list[tuple[str, str]]:
+    """List the migrations of this version that have not been applied."""
+    loader = MigrationLoader(connection)
+    return sorted(loader.graph.nodes.keys() - loader.applied_migrations.keys())
 
 
 def has_later_migrations(migrations: Iterable[tuple[str, str]], loader: MigrationLoader) -> bool:
@@ -60,7 +67,26 @@ def migrate(before_upgrade: Callable[[], None]) -> None:
             raise Refusal(f"stop the workers on {', '.join(hosts)} first: the database has to be upgraded")
         before_upgrade()
     eprint("Migrating the database ...")
-    call_command("migrate", verbosity=0, skip_checks=True)
+    with contextlib.ExitStack() as current:
+        call_command(_Migrate(current), verbosity=0, skip_checks=True)
+
+
+class _Migrate(Command):
+    """Django's `migrate`, with each migration recorded in its own transaction.
+
+    Django records one that adds an index only after its commit. Killed between the two, it would fail at
+    every later start, on tables that exist already.
+    """
+
+    def __init__(self, current: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._current = current
+
+    def migration_progress_callback(self, action: str, migration: Any = None, fake: bool = False) -> None:
+        if action == "apply_start" and migration.atomic:
+            self._current.enter_context(transaction.atomic())
+        elif action == "apply_success":
+            self._current.close()
 
 
 @contextlib.contextmanager
