@@ -10,7 +10,7 @@ from rollouts.common.errors import Refusal
 from turnlens.api import Api, Rows, StoredEpisode
 from turnlens.client import ChatEpisode, Client, Controls, LiveGroup
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AgentEnvironment",
     "Api",
