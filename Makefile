@@ -4,7 +4,7 @@ PORT ?= 8000
 BIN := .venv/bin
 EXTRAS := train,s3,dev$(shell command -v nvidia-smi >/dev/null && echo ,gpu)
 
-.PHONY: run check test test-vllm test-verifiers test-triton setup setup-vllm lint lock drill
+.PHONY: run check test test-vllm test-verifiers test-triton test-upgrade setup setup-vllm lint lock drill
 .PHONY: bench-demo bench-loop bench-pages bench-trainer bench-estimators bench-judge bench-coverage bench-scan
 .PHONY: bench-discovery bench-audit
 .PHONY: bench-ingest bench-import bench-recipes bench-eval bench-background bench-sql bench-memory bench-sampling
@@ -50,6 +50,10 @@ test-verifiers: setup .venv-verifiers/installed
 	$(PYTHON) -m venv .venv-verifiers
 	.venv-verifiers/bin/pip install --editable ".[verifiers]"
 	@touch $@
+
+# It builds release 0.1.0, so it needs a clone that has that commit. tests/release has the quick form.
+test-upgrade: setup
+	$(BIN)/python -m tests.release.upgrade $(ARGS)
 
 setup: .venv/installed
 

@@ -7,11 +7,13 @@ import gzip
 import json
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
 
 import turnlens as package
+from tests.release.installs import TODAY, work_with_no_server
 from tests.support.provider import Provider
 from tests.support.records import TINY
 from tests.support.stack import Stack, eventually, scratch_home, turnlens
@@ -66,6 +68,16 @@ def use(stack, provider):
     return trained
 
 
+def keep_unsent_work(install, folder, home):
+    """Keep a terminal training's folder and the spools, without this machine's name and paths."""
+    work_with_no_server(install, home)
+    shutil.copytree(home / "spool", folder / "spool")
+    shutil.copytree(home / "output", folder / "output", ignore=shutil.ignore_patterns(".spool", "README.md"))
+    for path in (*folder.glob("spool/*/*.json"), *folder.glob("output/**/*.json*")):
+        text = path.read_text().replace(f"{socket.gethostname()}:{home}", f"host:{home}")
+        path.write_text(text.replace(str(home), "~/.turnlens"))
+
+
 def make(folder, home):
     from tests.support.tiny import build_tiny_model
 
@@ -78,6 +90,7 @@ def make(folder, home):
     answers = in_site("print_answers()", home)
     (folder / "answers.json.gz").write_bytes(gzip.compress(answers.encode()))
     command("backup", folder / "backup", "--no-checkpoints", home=home)
+    keep_unsent_work(TODAY, folder, home)
 
 
 def main():

@@ -1,26 +1,22 @@
 """The programs and configs in the manual of 0.1.0 still run, whatever today's manual shows.
 
-Loading a checkpoint with peft and the TRL hook need a trained model, so other folders test those.
+`make test-upgrade` runs the rest, which need a model, and the commands.
 """
 
 import json
-import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from tests.release.make import command
+from tests.release.old_manual import EXAMPLES, install_plugins
 from tests.support.provider import Provider, Says, choice
 from tests.support.stack import Stack, environment, scratch_home
 from trainer.config import RunConfig
 from trainer.config.evaluation import EvaluationConfig
 from webapp.commands.config import read_values, take_servers
-
-MANUAL = Path(__file__).with_name("examples").joinpath("0.1.0.md").read_text(encoding="utf-8")
-EXAMPLES = dict(re.findall(r"^## (.*?)\n\n```\w+\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE))
 
 
 @pytest.mark.parametrize(
@@ -73,10 +69,7 @@ def play_or_judge(request):
 @pytest.mark.slow
 def test_the_plug_ins_work_together_in_an_evaluation(tmp_path):
     with scratch_home() as home, Provider() as provider:
-        (home / "plugins").mkdir(mode=0o755)
-        for example in ("plugins 1", "plugins 4", "plugins 5", "plugins 6", "evaluation 2"):
-            (path := home / "plugins" / f"{example.replace(' ', '_')}.py").write_text(EXAMPLES[example])
-            path.chmod(0o644)
+        install_plugins(home)
         (tmp_path / "guess.toml").write_text(f"""{EXAMPLES["plugins 2"]}
             tools.count_letters = true
             judges.tone = {{ kind = "tone", endpoint = "paid" }}

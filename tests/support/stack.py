@@ -48,12 +48,12 @@ def eventually(condition, seconds=120, pause=0.1):
 
 
 class Stack:
-    def __init__(self, home, command=(TURNLENS,), **extra):
+    def __init__(self, home, command=(TURNLENS,), port=0, **extra):
         self.home = Path(home)
         self._output = self.home / "up-output.txt"
         with self._output.open("w") as output:
             self.process = subprocess.Popen(
-                [*command, "up", "--port", "0"],
+                [*command, "up", "--port", str(port)],
                 env=environment(home, **extra),
                 cwd=home,
                 stdout=output,
