@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+import psutil
 import psycopg
 
 from tests.release.comparing import REBUILT, changed_columns, column_digests
@@ -77,10 +78,18 @@ def time_the_upgrade(old, episodes, report):
     with scratch_home() as home, Postgres(home).in_use() as server:
         write_chats(home / "chats.jsonl", episodes)
         old.turnlens("import", "chats.jsonl", home=home)
-        known, began = len(applied(server.url)), time.monotonic()
+        known, began, used = len(applied(server.url)), time.monotonic(), _processor_seconds(home)
         TODAY.turnlens("migrate", home=home)
         whole, seconds = time.monotonic() - began, applied(server.url)[known + 1 :]
+        used = _processor_seconds(home) - used
     report.note(f"`turnlens migrate` on {episodes:,} episodes of six turns and 6 KB", f"{whole:.0f} s")
+    report.note("  processor time, with Postgres's", f"{used:.0f} s")
     report.note("  its start and its backup", f"{whole - float(sum(one[2] for one in seconds)):.1f} s")
     for app, name, taken in sorted(seconds, key=lambda one: -one[2])[:4]:
         report.note(f"  {app}.{name}", f"{taken:.1f} s")
+
+
+def _processor_seconds(home):
+    """Of the commands and of the database's sessions that have ended."""
+    postgres = psutil.Process(int((home / "postgres/data/postmaster.pid").read_text().split()[0]))
+    return sum(sum(one.cpu_times()[2:4]) for one in (psutil.Process(), postgres))
