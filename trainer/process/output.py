@@ -16,6 +16,7 @@ from uuid import UUID, uuid4
 from rollouts.common.errors import Refusal
 from rollouts.common.masking import mask_settings
 from rollouts.episode import Record
+from rollouts.files import Problem
 from rollouts.formats.groups import GROUPS, JOURNAL, SUPERSEDED
 from trainer.config import RunConfig
 from trainer.config.controls import ControlRecord
@@ -51,6 +52,8 @@ class _History:
     spent: float = 0
     has_trained: bool = False
     has_finished: bool = False
+    damaged: list[Problem] = field(default_factory=list)
+    """The lines that could not be read. Any of them may have recorded a checkpoint."""
 
     @classmethod
     def read(cls, path: Path) -> "_History":
@@ -58,6 +61,8 @@ class _History:
         for line in read_journal(path):
             if isinstance(line, Header):
                 history.header, history.has_finished, written = line, False, history.groups_end
+            if isinstance(line, Problem):
+                history.damaged.append(line)
             match event := line.event if isinstance(line, Entry) else None:
                 case GroupsWritten():
                     written = event.end
@@ -108,6 +113,7 @@ class OutputFolder:
         self._check_continues(given.config, history)
         # This also refuses a checkpoint that is missing, before any later work is set aside.
         spent = read_manifest(checkpoint).spent if checkpoint else 0
+        self._check_recorded(history)
         self._set_aside(history)
         naming = before.model_dump(include=set(self._naming)) if before else {"name": self.path.name}
         attempt = Attempt(id=uuid4(), resumed_from=saved and saved.step)
@@ -205,6 +211,13 @@ class OutputFolder:
             raise Refusal(f"{occupied}: it holds a training with another {', '.join(changed)}. {advice}")
         if config.steps < (step or 0) + history.has_finished:
             raise Refusal(f"{occupied}: its training has done {step} steps. Raise steps, or choose another")
+
+    def _check_recorded(self, history: _History) -> None:
+        """Refuse to clear away a whole checkpoint that the journal may lack only because it is damaged."""
+        whole = (one.name for one in self.path.glob("step-[0-9]*") if not one.suffix)
+        if history.damaged and (unrecorded := set(whole) - history.saved):
+            advice = "Mend that line, or give the checkpoint as --resume with a new --output, or move it away"
+            raise Refusal(f"--output: {history.damaged[-1]}, and no line records {max(unrecorded)}. {advice}")
 
     def _set_aside(self, history: _History) -> None:
         """Clear away what came after the newest checkpoint. Its groups move to a file of their own."""

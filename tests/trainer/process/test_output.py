@@ -95,6 +95,20 @@ def test_a_missing_checkpoint_is_refused_before_later_work_is_set_aside(tmp_path
     assert steps_in(tmp_path / "groups.jsonl") == [1, 2, 3]
 
 
+def test_a_checkpoint_whose_line_is_damaged_is_not_deleted(tmp_path):
+    with attempt_in(tmp_path) as played:
+        played.steps(1, 2, 3, 4)
+    journal = tmp_path / "events.jsonl"
+    journal.write_bytes(journal.read_bytes().replace(b"step-000004", b"step-\0\0\0\0\0\0"))
+    before = contents(tmp_path)
+    with (
+        pytest.raises(Refusal, match="not valid JSON, and no line records step-000004"),
+        attempt_in(tmp_path),
+    ):
+        pass
+    assert contents(tmp_path) == before
+
+
 def test_a_start_that_trained_nothing_may_be_repeated_with_any_config(tmp_path):
     with attempt_in(tmp_path) as played:
         played.record(events.Failed(cause="no such model", refused=True))
