@@ -9,6 +9,7 @@ let place = null;
 let addressTimer;
 
 const topOf = (id) => document.getElementById(id)?.getBoundingClientRect().top;
+const atEnd = () => scrollY > 0 && scrollY + innerHeight >= document.documentElement.scrollHeight - 2;
 
 /** Return the number of the turn that is being read: 0 before the first, and Infinity at the outcome. */
 export function currentTurn() {
@@ -34,15 +35,15 @@ function hold() {
   const shift = place ? topOf(place.id) + scrollY - place.at : 0;
   if (!(Math.abs(shift) >= 1)) return;
   place.at += shift;
-  scrollBy(0, shift);
+  // At the end the browser has already scrolled by what the page lost, and rounding errors would add up.
+  scrollBy(0, place.id === "ending" || atEnd() ? topOf(place.id) - place.top : shift);
 }
 
 function followScroll() {
   hold();
   if (place && Math.abs(topOf(place.id) - place.top) < 3) return;
   const rows = [...document.querySelectorAll('.reader [id^="turn-"], #ending')];
-  const atEnd = scrollY > 0 && scrollY + innerHeight >= document.documentElement.scrollHeight - 2;
-  keepInView(atEnd ? rows.at(-1) : rows.findLast((row) => row.getBoundingClientRect().top <= margin + 8));
+  keepInView(atEnd() ? rows.at(-1) : rows.findLast((row) => row.getBoundingClientRect().top <= margin + 8));
   // Later, since Safari refuses an address that changes too often.
   clearTimeout(addressTimer);
   const { hash } = location;

@@ -312,8 +312,9 @@ def test_a_long_episode_is_crossed_by_keys_and_keeps_its_place(page, run):
     expect(page.locator("#find output")).to_contain_text("1 of 1")
     expect(page.locator("#turn-120")).to_contain_text("the Needle")
     page.keyboard.press("End")
-    page.wait_for_load_state("networkidle")
+    expect(page.locator("#turn-139:not(.pending), #turn-140:not(.pending)")).to_have_count(2)
     expect(page.locator("#ending").get_by_text("no route").first).to_be_in_viewport()
+    expect(page.locator("#views a").first).to_have_attribute("href", re.compile("#ending$"))
 
     page.locator("#outline a").nth(33).click()
     is_at(34)

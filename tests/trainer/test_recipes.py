@@ -29,7 +29,9 @@ def test_a_served_environment_follows_the_turn_schedule_and_no_observation_is_tr
         assignment = Assignment(config=config, output=tmp_path, model_folder=tiny_model, services=services)
         train(assignment, events.append, lambda: False, list)
         server.shutdown()
-    assert [[len(one.turns) for one in events.episodes(step)] for step in (1, 2)] == [[0, 1, 1], [3, 3, 3]]
+    # Games start side by side, so any of them may be the one that fails.
+    turns = [sorted(len(one.turns) for one in events.episodes(step)) for step in (1, 2)]
+    assert turns == [[0, 1, 1], [3, 3, 3]]
     assert (events.curve("unscored"), server.games) == ([1 / 3, 0], {})
     episode = events.episodes(2)[0]
     pieces, spans = episode.tokens.pieces, episode.tokens.spans
